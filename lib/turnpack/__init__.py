@@ -1,0 +1,73 @@
+"""Chat data to training batches: exact loss masks, packing and a seeded order."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from turnpack.batching.collate import collate
+from turnpack.batching.pieces import micro_batches
+from turnpack.batching.plan import alignment, plan_packs
+from turnpack.compose import chain
+from turnpack.errors import DataError, TemplateError
+from turnpack.values import Batch, Conversation, Example, Message, Origin
+
+# These bring in Grain (which imports jax), pyarrow or jinja2, so they load when first used.
+_HOMES = {
+    "batching.dataset": ("Batches", "batches"),
+    "chat.format": ("ChatFormat",),
+    "chat.transforms": ("Mask", "Render", "Tokenize", "Truncate", "encode"),
+    "corpus.choose": ("mix", "split"),
+    "corpus.corpus": ("Corpus",),
+    "corpus.prepare": ("prepare",),
+    "rows.normalize": ("Normalize",),
+    "rows.source": ("source",),
+}
+
+if TYPE_CHECKING:
+    from turnpack.batching.dataset import Batches, batches
+    from turnpack.chat.format import ChatFormat
+    from turnpack.chat.transforms import Mask, Render, Tokenize, Truncate, encode
+    from turnpack.corpus.choose import mix, split
+    from turnpack.corpus.corpus import Corpus
+    from turnpack.corpus.prepare import prepare
+    from turnpack.rows.normalize import Normalize
+    from turnpack.rows.source import source
+else:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"turnpack.{home}"), name)
+        raise AttributeError(f"module 'turnpack' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Batch",
+    "Batches",
+    "ChatFormat",
+    "Conversation",
+    "Corpus",
+    "DataError",
+    "Example",
+    "Mask",
+    "Message",
+    "Normalize",
+    "Origin",
+    "Render",
+    "TemplateError",
+    "Tokenize",
+    "Truncate",
+    "alignment",
+    "batches",
+    "chain",
+    "collate",
+    "encode",
+    "micro_batches",
+    "mix",
+    "plan_packs",
+    "prepare",
+    "source",
+    "split",
+]

@@ -1,0 +1,52 @@
+"""A step in pieces."""
+
+import numpy as np
+
+from turnpack.batching.collate import MEDIA_SIZES
+from turnpack.errors import require_count
+from turnpack.values import Batch
+
+ROW_KEYS = ("tokens", "targets", "loss_weights", "position_ids", "segment_ids", "source_ids", MEDIA_SIZES)
+
+
+def micro_batches(batch: Batch, rows: int) -> list[Batch]:
+    """Cuts a Batch into pieces of `rows` rows, each with its own images. The arrays are views.
+
+    >>> from turnpack import Example, collate
+    >>> batch = collate([[Example([5, 6], [0, 1])]] * 4)
+    >>> [piece["tokens"].shape for piece in micro_batches(batch, 2)]
+    [(2, 2), (2, 2)]
+    """
+    require_count("rows", rows)
+    total = len(batch["tokens"])
+    if total % rows:
+        raise ValueError(f"A batch of {total} rows cannot be cut into pieces of {rows}. Use a divisor of it.")
+    return [take_rows(batch, start, start + rows) for start in range(0, total, rows)]
+
+
+def take_rows(batch: Batch, start: int, stop: int) -> Batch:
+    """Rows `start:stop`, with their images. Rows without any get no image arrays, as in a text batch."""
+    images = image_keys(batch)
+    piece = {name: array[start:stop] for name, array in batch.items() if name not in images}
+    if not images:
+        return piece
+    if not piece[MEDIA_SIZES].any():
+        return {name: array for name, array in piece.items() if name != MEDIA_SIZES}
+    before, within = batch[MEDIA_SIZES][:start].sum(0), piece[MEDIA_SIZES].sum(0)
+    return piece | {
+        name: batch[name][at : at + n] for name, at, n in zip(images, before, within, strict=True)
+    }
+
+
+def image_keys(batch: Batch) -> list[str]:
+    """The processor's arrays that have no row axis, in the order of the columns of `media_sizes`."""
+    if MEDIA_SIZES not in batch:
+        return []
+    return sorted(name for name in batch if name not in ROW_KEYS and name not in per_token_keys(batch))
+
+
+def per_token_keys(batch: Batch) -> list[str]:
+    """The processor's arrays that are packed with the tokens: int32, and zero on padding."""
+    shape = batch["tokens"].shape
+    extra = (name for name in batch if name not in ROW_KEYS)
+    return [name for name in extra if batch[name].shape == shape and batch[name].dtype == np.int32]

@@ -1,0 +1,159 @@
+"""Which examples share a row, from their lengths alone."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from turnpack.errors import DataError, require_count
+from turnpack.values import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Packs(Sequence[Ints]):
+    """For each pack, the indices of its examples: pack `p` is `members[offsets[p]:offsets[p + 1]]`."""
+
+    members: Ints
+    offsets: Ints
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[p] for p in range(len(self))[index]]
+        pack = range(len(self))[index]
+        return self.members[self.offsets[pack] : self.offsets[pack + 1]]
+
+
+def alignment(*, context_parallel: int = 1, tensor_parallel: int = 1, sequence_parallel: bool = False) -> int:
+    """The least `align` that lets these parallel sizes split every example. Any multiple serves too.
+
+    Context parallelism cuts a sequence into two chunks a rank; sequence parallelism then cuts each rank's
+    share over the tensor-parallel ranks.
+
+    >>> alignment(context_parallel=2, tensor_parallel=4, sequence_parallel=True)
+    8
+    """
+    require_count("context_parallel", context_parallel)
+    require_count("tensor_parallel", tensor_parallel)
+    chunks = 2 * context_parallel if context_parallel > 1 else 1
+    return math.lcm(chunks, context_parallel * tensor_parallel if sequence_parallel else 1)
+
+
+def plan_packs(
+    lengths: ArrayLike,
+    seq_len: int,
+    *,
+    align: int = 1,
+    max_segments: int | None = None,
+    identities: ArrayLike | None = None,
+) -> Sequence[Ints]:
+    """Packs examples into rows of `seq_len` slots by best-fit decreasing, and gives each row's indices.
+
+    Args:
+        lengths: Tokens in each example.
+        seq_len: Slots in a row.
+        align: Each example takes a multiple of this many slots.
+        max_segments: The most examples in one row.
+        identities: A number for each example. Examples with the same one are copies, and never share a row.
+
+    >>> [pack.tolist() for pack in plan_packs([6, 6, 3, 2, 5], 8)]
+    [[0], [1, 3], [4, 2]]
+    """
+    require_geometry(seq_len, align, max_segments)
+    sizes = np.asarray(lengths)
+    if sizes.ndim != 1 or (sizes.size and sizes.dtype.kind not in "iu"):
+        raise ValueError(f"lengths must be a flat list of whole numbers, not {sizes.dtype} {sizes.shape}.")
+    if not sizes.size:
+        return Packs(np.zeros(0, np.int64), np.zeros(1, np.int64))
+    if sizes.min() < 1 or sizes.max() > seq_len:
+        bad = int(np.argmax((sizes < 1) | (sizes > seq_len)))
+        raise misfit(bad, int(sizes[bad]), seq_len)
+
+    room = seq_len // align
+    sizes = sizes if align == 1 else (sizes.astype(np.int64) + align - 1) // align
+    if identities is None:
+        return _best_fit(sizes, room, max_segments or room)
+    layers = _layers(np.asarray(identities))
+    plans = [_best_fit(sizes[layer], room, max_segments or room) for layer in layers]
+    members = [layer[plan.members] for layer, plan in zip(layers, plans, strict=True)]
+    counts = np.concatenate([[0], *(np.diff(plan.offsets) for plan in plans)])
+    return Packs(np.concatenate(members), np.cumsum(counts))
+
+
+def require_geometry(seq_len: int, align: int, max_segments: int | None = None) -> None:
+    require_count("seq_len", seq_len)
+    require_count("align", align)
+    if max_segments is not None:
+        require_count("max_segments", max_segments)
+    if seq_len % align:
+        raise ValueError(f"align={align} must divide seq_len={seq_len}.")
+
+
+def misfit(index: int, length: int, seq_len: int) -> DataError:
+    """The error for an example that no row can hold."""
+    if length < 1:
+        return DataError(f"Example {index} has {length} tokens. Leave it out.", reason="empty example")
+    return DataError(
+        f"Example {index} has {length} tokens, more than seq_len={seq_len}. Raise seq_len, or cut the "
+        f"examples with prepare(max_len={seq_len}) or Truncate({seq_len}).",
+        reason="too long",
+    )
+
+
+def _layers(identities: Ints) -> list[Ints]:
+    """Deals the examples into as few even groups as keep all copies apart."""
+    depth = np.unique(identities, return_counts=True)[1].max()
+    together = np.argsort(identities, kind="stable")
+    return [together[layer::depth] for layer in range(depth)]
+
+
+def _best_fit(sizes: Ints, room: int, most: int) -> Packs:
+    # A stable sort of 16-bit keys is a radix sort.
+    longest_first = np.argsort((room - sizes).astype(np.min_scalar_type(room)), kind="stable")
+    first, packs, held, each = np.array(_moves(np.bincount(sizes.astype(np.intp)), room, most)).T
+    pack = np.repeat(first, packs) + _ramps(packs)
+    held, each = np.repeat(held, packs), np.repeat(each, packs)
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(pack, each).astype(np.int64))])
+    members = np.empty_like(longest_first)
+    members[np.repeat(offsets[pack] + held, each) + _ramps(each)] = longest_first
+    return Packs(members, offsets)
+
+
+def _moves(histogram: Ints, room: int, most: int) -> list[tuple[int, int, int, int]]:
+    """Best-fit decreasing on runs of alike packs, so that the work follows the number of distinct sizes.
+
+    A move `(first, packs, held, each)` gives the next `each` examples to each of `packs` packs, which are
+    numbered from `first` and hold `held` examples so far.
+    """
+    moves = []
+    runs: list[tuple[int, int, int, int]] = []  # (free slots, -first, packs, held), tightest first
+    opened = 0
+    for size in np.flatnonzero(histogram)[::-1].tolist():
+        left = int(histogram[size])
+        while left:
+            tightest = bisect.bisect_left(runs, (size,))
+            fresh = tightest == len(runs)
+            free, key, packs, held = (room, -opened, left, 0) if fresh else runs.pop(tightest)
+            each = min(free // size, most - held, left)
+            taken = min(packs, left // each)
+            moves.append((-key, taken, held, each))
+            left -= taken * each
+            if fresh:
+                opened += taken
+            elif taken < packs:
+                bisect.insort(runs, (free, key - taken, packs - taken, held))
+            if free > each * size and held + each < most:
+                bisect.insort(runs, (free - each * size, key, taken, held + each))
+    return moves
+
+
+def _ramps(counts: Ints) -> Ints:
+    """`0..c` for each count `c`, end to end."""
+    ends = np.cumsum(counts)
+    return np.arange(ends[-1]) - np.repeat(ends - counts, counts)

@@ -1,0 +1,86 @@
+"""The settings of a run, and which places of the endless order each step covers."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+from turnpack.batching.plan import require_geometry
+from turnpack.errors import require_choice, require_count
+
+Packing: TypeAlias = Literal["none", "in_batch", "offline"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The arguments of `batches`, checked. A sample is what `global_batch_size` counts."""
+
+    seq_len: int
+    global_batch_size: int
+    packing: Packing
+    micro_batch_size: int | None
+    seed: int
+    shuffle: bool
+    epochs: int | None
+    steps: int | None
+    samples: int | None
+    drop_remainder: bool
+    rank: int
+    world_size: int
+    align: int
+    max_segments: int | None
+    pad_to_longest: bool
+
+    def __post_init__(self) -> None:
+        require_choice("packing", self.packing, get_args(Packing))
+        require_geometry(self.seq_len, self.align, self.max_segments)
+        for name, least in ("global_batch_size", 1), ("world_size", 1), ("rank", 0), ("seed", 0):
+            require_count(name, getattr(self, name), least)
+        for name in "micro_batch_size", "epochs", "steps", "samples":
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        if (self.epochs not in (1, None)) + (self.steps is not None) + (self.samples is not None) > 1:
+            raise ValueError("Give the length of the run as only one of epochs, steps and samples.")
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}.")
+        if self.global_batch_size % self.world_size:
+            raise ValueError(
+                f"world_size={self.world_size} must divide global_batch_size={self.global_batch_size}."
+            )
+        if self.share % (self.micro_batch_size or 1):
+            raise ValueError(
+                f"micro_batch_size={self.micro_batch_size} must divide a rank's {self.share} samples "
+                "(global_batch_size / world_size)."
+            )
+        if self.samples_per_row > (self.max_segments or self.samples_per_row):
+            raise ValueError(
+                f"A row of {self.samples_per_row} examples exceeds max_segments={self.max_segments}. "
+                "Lower micro_batch_size."
+            )
+        if self.pad_to_longest and self.packing == "offline":
+            raise ValueError("Offline packs are seq_len wide. Use pad_to_longest with packing='none'.")
+
+    @property
+    def share(self) -> int:
+        """Samples in one rank's part of a step."""
+        return self.global_batch_size // self.world_size
+
+    @property
+    def samples_per_row(self) -> int:
+        return (self.micro_batch_size or self.share) if self.packing == "in_batch" else 1
+
+    @property
+    def width(self) -> int | None:
+        """The width of every batch, if it is fixed."""
+        return None if self.packing == "in_batch" or self.pad_to_longest else self.seq_len
+
+    def end(self, per_epoch: int) -> int | None:
+        """Samples in the whole run, if it ends."""
+        if self.steps is not None:
+            return self.steps * self.global_batch_size
+        total = self.samples or (self.epochs and self.epochs * per_epoch)
+        return total - total % self.global_batch_size if total and self.drop_remainder else total
+
+    def step_places(self, step: int) -> range:
+        return range(step * self.global_batch_size, (step + 1) * self.global_batch_size)
+
+    def rank_places(self, step: int) -> range:
+        return self.step_places(step)[self.rank * self.share : (self.rank + 1) * self.share]

@@ -1,0 +1,1 @@
+"""A Conversation to an Example."""

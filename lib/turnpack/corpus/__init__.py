@@ -1,0 +1,1 @@
+"""Many Examples: preparing, storing, choosing and accounting for them."""

@@ -1,0 +1,54 @@
+"""What is raised for bad data, bad templates and bad settings."""
+
+import numbers
+from collections.abc import Collection
+from typing import Self
+
+from turnpack.values import Origin
+
+
+class RowError(ValueError):
+    """A fault that can be pinned to a row.
+
+    Attributes:
+        reason: A few words that are the same for every fault of this kind; reports count by them.
+        index: The message at fault, from 0.
+        origin: The row at fault.
+    """
+
+    def __init__(
+        self, text: str, *, reason: str = "bad row", index: int | None = None, origin: Origin | None = None
+    ) -> None:
+        super().__init__(text)
+        self.reason = reason
+        self.index = index
+        self.origin = origin
+
+    def at(self, origin: Origin | None) -> Self:
+        """This error, naming `origin` unless it names a row already."""
+        if self.origin is None:
+            self.origin = origin
+        return self
+
+    def __str__(self) -> str:
+        place = [] if self.origin is None else [str(self.origin)]
+        place += [] if self.index is None else [f"message {self.index}"]
+        return f"{', '.join(place)}: {self.args[0]}" if place else self.args[0]
+
+
+class DataError(RowError):
+    """The data cannot be used as it is. Says where, what was found and what to change."""
+
+
+class TemplateError(RowError):
+    """The chat template cannot render a conversation whole, or its answers cannot be found for certain."""
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")

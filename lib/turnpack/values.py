@@ -1,0 +1,164 @@
+"""The values that pass between the steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Floats: TypeAlias = NDArray[np.floating[Any]]
+
+Batch: TypeAlias = dict[str, NDArray[Any]]
+"""One optimizer step on one rank, as `[rows, width]` arrays that are already shifted.
+
+| Key            | dtype   | Meaning                   | On padding |
+|----------------|---------|---------------------------|------------|
+| `tokens`       | int32   | inputs                    | pad id     |
+| `targets`      | int32   | the next token            | pad id     |
+| `loss_weights` | float32 | weight of that prediction | 0          |
+| `position_ids` | int32   | from 0 in each example    | 0          |
+| `segment_ids`  | int32   | 1, 2, ... within a row    | 0          |
+
+A mixture adds `source_ids` (-1 on padding). Images add the processor's arrays and `media_sizes`.
+"""
+
+Picture: TypeAlias = str | bytes
+"""An image that is not decoded yet: the absolute path of its file, or that file's bytes."""
+
+ORIGIN = "_origin"
+"""The key under which a Conversation carries its Origin through a lazy chain."""
+
+
+class Message(TypedDict):
+    """One message, in OpenAI's shape. Further keys reach the template as they are.
+
+    `content` is a string, or a list of `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`.
+    A call is `{"type": "function", "function": {"name": ..., "arguments": {...}}}`, with or without an `id`.
+    """
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    weight: NotRequired[float]
+
+
+class Conversation(TypedDict, total=False):
+    """A normalised row: a plain dict, whose further keys are the row's other columns.
+
+    It holds `messages`, or else `prompt` and `completion`, or else `text`. The last two use no template.
+    """
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    chat_template_kwargs: dict[str, Any]
+    prompt: str
+    completion: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where an example came from. It can index the source: `source(data)[origin.row]`.
+
+    Attributes:
+        row: The row's number in the whole source, from 0.
+        file: The file that holds it, if any.
+        line: Its line in that file, from 1, if the file has lines.
+        source: Its corpus's name in a mixture.
+        columns: The row's other columns.
+    """
+
+    row: int
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    def __index__(self) -> int:
+        return self.row
+
+    def __str__(self) -> str:
+        place = f"line {self.line}" if self.line else f"row {self.row}"
+        return ", ".join(part for part in (self.source, self.file, place) if part)
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image of an Example, and the tokens `start:stop` that stand for it."""
+
+    picture: Picture
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pixels:
+    """What a processor makes of one example's images.
+
+    Attributes:
+        arrays: Arrays that are joined along their first axis, such as `pixel_values`.
+        per_token: Arrays with one entry for each token of the example, such as `token_type_ids`.
+    """
+
+    arrays: Mapping[str, NDArray[Any]]
+    per_token: Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An Example's images, and the function that makes their pixels when a batch is built."""
+
+    images: Sequence[Image]
+    load: Callable[["Example"], Pixels] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Example:
+    """One sequence to train on, not shifted: `weights[i]` is the loss on predicting `tokens[i]`.
+
+    Nothing predicts the first token, so `weights[0]` never counts.
+
+    Attributes:
+        tokens: int32 `[n]`.
+        weights: float32 `[n]`.
+        origin: The row that it came from.
+        turn_ends: For each answer, the number of tokens up to its end: where it can be cut.
+        media: Its images, if it has any.
+
+    >>> Example([5, 6, 2], [0, 1, 1]).weights
+    array([0., 1., 1.], dtype=float32)
+    """
+
+    tokens: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    _: KW_ONLY
+    origin: Origin | None = None
+    turn_ends: Sequence[int] = ()
+    media: Media | None = None
+
+    def __post_init__(self) -> None:
+        tokens, weights = np.asarray(self.tokens, np.int32), np.asarray(self.weights, np.float32)
+        if tokens.ndim != 1 or tokens.shape != weights.shape:
+            raise ValueError(
+                f"An Example needs flat tokens and one weight for each, but the shapes are {tokens.shape} "
+                f"and {weights.shape}."
+            )
+        object.__setattr__(self, "tokens", tokens)
+        object.__setattr__(self, "weights", weights)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __eq__(self, other: object) -> bool:
+        """Examples are equal if they train the same, wherever they came from."""
+        return (
+            isinstance(other, Example)
+            and np.array_equal(self.tokens, other.tokens)
+            and np.array_equal(self.weights, other.weights)
+            and self.media == other.media
+        )

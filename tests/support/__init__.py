@@ -1,0 +1,1 @@
+"""What several test files, and the Megatron example, share."""

@@ -1,0 +1,33 @@
+"""Real tokenizers and templates."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPT2 = "openai-community/gpt2"
+T5 = "google-t5/t5-small"
+
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+STOCK = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+
+
+def template(name):
+    """A model's unedited chat template, as TRL ships it."""
+    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+@functools.cache
+def tokenizer(name):
+    """A Hub tokenizer. It is shared between tests, so do not change it."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+@functools.cache
+def chat(name=SMOLLM, template_name=None):
+    from turnpack import ChatFormat
+
+    return ChatFormat(tokenizer(name), template=template_name and template(template_name))
