@@ -1,0 +1,61 @@
+"""Rows as a Grain dataset."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+
+from turnpack.errors import DataError
+from turnpack.rows.blocks import Block
+from turnpack.rows.makers import Maker, Reshape
+from turnpack.rows.normalize import PlacedRow
+from turnpack.rows.reading import open_rows
+
+
+def source(
+    data: Any = None,
+    *,
+    split: str | None = None,
+    config: str | None = None,
+    revision: str | None = None,
+    maker: str | Maker | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> grain.MapDataset:
+    """The rows of `data` as a `grain.MapDataset` of dicts, each parsed when it is asked for.
+
+    Args:
+        data: A file, folder, glob or list of them; a Hub name; a `Dataset`, `DatasetDict`, `IterableDataset`
+            or DataFrame; or rows. With a named `maker`, by default that maker's own Hub data set.
+        split: Which split of a Hub data set, `DatasetDict` or folder; by default `train`.
+        config: The configuration of a Hub data set.
+        revision: Its branch, tag or commit.
+        maker: A function from row to row, or the name of a built-in one.
+        columns: Your column for each of turnpack's, as in `{"question": "q", "answer": "a"}`.
+
+    >>> source([{"q": "2+2?", "a": "4"}], columns={"question": "q", "answer": "a"})[0]
+    {'question': '2+2?', 'answer': '4'}
+    """
+    reshape = Reshape(maker, columns)
+    reader = open_rows(data, split=split, config=config, revision=revision, maker=maker, columns=columns)
+    blocks = [block for block in reader.blocks(lazy=True) if len(block)]
+    if not blocks:
+        raise DataError("The data has no rows. Check the path and the split.", reason="no rows")
+    # `MapDataset.source` would walk every leaf of every row, to count bytes.
+    return grain.MapDataset.range(sum(map(len, blocks))).map(_RowAt(blocks, reshape))
+
+
+@dataclass(frozen=True, repr=False)
+class _RowAt:
+    blocks: Sequence[Block]
+    reshape: Reshape
+
+    def __call__(self, number: int) -> PlacedRow | None:
+        block = self.blocks[bisect.bisect_right(self.blocks, number, key=lambda block: block.first) - 1]
+        origin = block.origin(number - block.first)
+        try:
+            row = self.reshape(block.row(number - block.first))
+        except DataError as error:
+            raise error.at(origin) from None
+        return None if row is None else PlacedRow(row, origin)
