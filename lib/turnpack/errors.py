@@ -2,9 +2,15 @@
 
 import numbers
 from collections.abc import Collection
-from typing import Self
+from typing import Literal, Self, TypeAlias
 
 from turnpack.values import Origin
+
+OnError: TypeAlias = Literal["raise", "skip"]
+
+# These are faults of the set-up, which every row would meet, so they are never skipped.
+RUNAWAY = "runaway template"
+NO_TEMPLATE = "no template"
 
 
 class RowError(ValueError):
@@ -29,6 +35,11 @@ class RowError(ValueError):
         if self.origin is None:
             self.origin = origin
         return self
+
+    def handle(self, on_error: OnError) -> None:
+        """Raises this error, unless its row is to be skipped."""
+        if on_error == "raise" or self.reason in (RUNAWAY, NO_TEMPLATE):
+            raise self
 
     def __str__(self) -> str:
         place = [] if self.origin is None else [str(self.origin)]

@@ -4,9 +4,9 @@ import functools
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
+from typing import Any, cast, get_args
 
-from turnpack.errors import DataError, require_choice
+from turnpack.errors import DataError, OnError, require_choice
 from turnpack.rows.images import Access, attach_images
 from turnpack.rows.limits import checked_text, json_value, parse_json, wrong_type
 from turnpack.rows.messages import ROLES, normalize_messages, normalize_tools
@@ -34,6 +34,7 @@ class Normalize:
         media_folder: Where images' paths start; by default the data file's folder, else the current one.
         allow_urls: Fetch images that are given as URLs.
         allow_any_path: Read images outside `media_folder`.
+        on_error: `"skip"` gives `None` for such a row.
 
     >>> Normalize()({"question": "2+2?", "answer": "4", "id": 7})
     {'messages': [{'role': 'user', 'content': '2+2?'}, {'role': 'assistant', 'content': '4'}], 'id': 7}
@@ -44,20 +45,19 @@ class Normalize:
     media_folder: str | os.PathLike[str] | None = None
     allow_urls: bool = False
     allow_any_path: bool = False
+    on_error: OnError = "raise"
 
     def __post_init__(self) -> None:
+        require_choice("on_error", self.on_error, get_args(OnError))
         for name, role in (self.roles or {}).items():
             require_choice(f"roles[{name!r}]", role, ("system", "user", "assistant", "tool"))
 
-    def __call__(self, row: Mapping[str, Any]) -> Conversation:
-        if not isinstance(row, Mapping):
-            raise wrong_type("The row", row, 'an object such as {"messages": [...]}')
+    def __call__(self, row: Mapping[str, Any]) -> Conversation | None:
         origin = row.origin if isinstance(row, PlacedRow) else origin_in(row)
         try:
-            conversation = self._apply(row, origin and origin.file)
+            conversation = self._apply(row, origin.file if origin else None)
         except DataError as error:
-            error.at(origin)
-            raise
+            return error.at(origin).handle(self.on_error)
         return conversation if origin is None else cast(Conversation, {**conversation, ORIGIN: origin})
 
     @functools.cached_property
@@ -65,6 +65,8 @@ class Normalize:
         return ROLES | {name.strip().lower(): role for name, role in (self.roles or {}).items()}
 
     def _apply(self, row: Mapping[str, Any], file: str | None) -> Conversation:
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise wrong_type("The row", row, 'an object such as {"messages": [...]}')
         cells = fold_names(row)
         turns = take_turns(cells)
         if cells and not _UNSUPPORTED.isdisjoint(cells):
@@ -86,8 +88,16 @@ class Normalize:
         return cast(Conversation, {"messages": messages} | cells | {"messages": messages})
 
 
-def origin_in(conversation: Mapping[str, Any]) -> Origin | None:
-    origin = conversation.get(ORIGIN)
+_TRUSTING = Normalize(allow_any_path=True)
+
+
+def renormalize(conversation: Mapping[str, Any]) -> Conversation:
+    """Checks a Conversation that a user's step may have changed. Its images' paths were checked before."""
+    return _TRUSTING._apply(conversation, None)
+
+
+def origin_in(conversation: object) -> Origin | None:
+    origin = conversation.get(ORIGIN) if isinstance(conversation, Mapping) else None
     return origin if isinstance(origin, Origin) else None
 
 

@@ -1,0 +1,116 @@
+"""Images, through the model's own processor: their tokens when rendering, their pixels when batching."""
+
+import bisect
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from turnpack.chat.lexicon import Finder
+from turnpack.chat.rendered import Rendered
+from turnpack.errors import DataError, TemplateError
+from turnpack.rows.images import open_image
+from turnpack.values import Example, Image, Media, Picture, Pixels
+
+_TEXT_KEYS = ("input_ids", "attention_mask", "text_replacement_offsets")
+
+
+class Vision:
+    """`processor` gives the processor when it is first needed, so that text-only workers never load it."""
+
+    def __init__(self, processor: Callable[[], Any]) -> None:
+        self.processor = processor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vision, (self.processor,)
+
+    def expand(self, rendered: Rendered, defused: str, pictures: Sequence[Picture], added: Finder) -> Rendered:
+        """Puts each image's tokens in the place of its placeholder."""
+        holes = [found.span() for found in re.finditer(re.escape(str(self.processor().image_token)), defused)]
+        if len(holes) != len(pictures):
+            raise TemplateError(
+                f"The template writes {len(holes)} placeholder(s) for {len(pictures)} image(s). Keep images to "
+                "the roles for which it writes them, or use the processor's own template.",
+                reason="image dropped",
+            )
+        fillings = self._fillings(tuple(open_image(picture).size for picture in pictures))
+        growth = [0, *itertools.accumulate(len(new) - (b - a) for new, (a, b) in zip(fillings, holes, strict=True))]
+        ends = [stop for _, stop in holes]
+
+        def moved(at: int) -> int:
+            return at + growth[bisect.bisect_right(ends, at)]
+
+        kept = [rendered.text[a:b] for a, b in zip([0, *ends], [*(start for start, _ in holes), None], strict=True)]
+        images = []
+        for picture, (start, _), filling in zip(pictures, holes, fillings, strict=True):
+            tokens = list(added.pattern.finditer(filling))  # plain text at either end may merge with its neighbour
+            first, last = (tokens[0].start(), tokens[-1].end()) if tokens else (0, len(filling))
+            images.append(Image(picture, moved(start) + first, moved(start) + last))
+        return rendered._replace(
+            text="".join(itertools.chain(*zip(kept, [*fillings, ""], strict=True))),
+            turns=[(moved(start), moved(stop), message, flags) for start, stop, message, flags in rendered.turns],
+            literals=[(moved(start), moved(stop)) for start, stop in rendered.literals],
+            media=Media(tuple(images), self),
+        )
+
+    def __call__(self, example: Example) -> Pixels:
+        assert example.media is not None
+        try:
+            output = self._process([open_image(image.picture) for image in example.media.images])
+        except DataError as error:
+            raise error.at(example.origin) from None
+        ids = np.asarray(output["input_ids"][0], np.int32)
+        arrays = {name: np.asarray(value) for name, value in output.items() if name not in _TEXT_KEYS}
+        per_token = {name: arrays.pop(name)[0] for name in list(arrays) if arrays[name].shape == (1, len(ids))}
+        spread = {name: np.zeros(len(example), np.int32) for name in per_token}
+        at = 0
+        for image in example.media.images:
+            own = example.tokens[image.start : image.stop]
+            at = next((i for i in range(at, len(ids)) if ids[i] == own[0] and np.array_equal(ids[i : i + len(own)], own)), -1)
+            if at < 0:
+                raise _changed(example)
+            for name, values in per_token.items():
+                spread[name][image.start : image.stop] = values[at : at + len(own)]
+            at += len(own)
+        commonest = np.bincount(ids).argmax()
+        if (ids == commonest).sum() > (example.tokens == commonest).sum() > len(example.media.images):
+            raise _changed(example)
+        return Pixels(arrays, spread)
+
+    @functools.cached_property
+    def _fillings(self) -> Callable[[tuple[tuple[int, int], ...]], list[str]]:
+        """What replaces each placeholder. That follows from the images' sizes, so it is worked out once."""
+
+        @functools.lru_cache(4096)
+        def fillings(sizes: tuple[tuple[int, int], ...]) -> list[str]:
+            import PIL.Image
+
+            offsets = self._process([PIL.Image.new("RGB", size) for size in sizes]).get("text_replacement_offsets")
+            if not offsets or len(offsets[0]) != len(sizes):
+                raise TemplateError(
+                    f"{type(self.processor()).__name__} does not say what it puts in an image's place, so the "
+                    "answers cannot be found for certain. Use a processor that supports "
+                    "return_text_replacement_offsets.",
+                    reason="answers not found",
+                )
+            return [entry["replacement"] for entry in offsets[0]]
+
+        return fillings
+
+    def _process(self, images: Sequence[Any]) -> Any:
+        processor = self.processor()
+        text = " and ".join([str(processor.image_token)] * len(images))
+        try:
+            return processor(text=[text], images=[images], add_special_tokens=False, return_text_replacement_offsets=True)
+        except ValueError as error:
+            sizes = ", ".join(f"{image.width}x{image.height}" for image in images)
+            why = f"The processor refuses the image(s) of {sizes} pixels: {error}. Resize or replace them."
+            raise DataError(why, reason="broken image") from None
+
+
+def _changed(example: Example) -> DataError:
+    text = "An image no longer gives the tokens that it gave when it was prepared. Prepare the data again."
+    return DataError(text, reason="changed image", origin=example.origin)
