@@ -13,9 +13,7 @@ MEDIA_SIZES = "media_sizes"
 """int32 `[rows, arrays]`: how much of each processor array's first axis a row owns, the arrays by name."""
 
 
-def collate(
-    rows: Sequence[Sequence[Example]], *, seq_len: int | None = None, pad_id: int = 0, align: int = 1
-) -> Batch:
+def collate(rows: Sequence[Sequence[Example]], *, seq_len: int | None = None, pad_id: int = 0, align: int = 1) -> Batch:
     """Lays each row's examples end to end, shifting each on its own so that no target crosses a border.
 
     Args:

@@ -216,9 +216,7 @@ class Batches(grain.MapDataset):
 
     def _identity(self) -> dict[str, Any]:
         schedule = self._schedule
-        counts = {
-            name: int(getattr(schedule, name)) for name in ("seed", "seq_len", "global_batch_size", "align")
-        }
+        counts = {name: int(getattr(schedule, name)) for name in ("seed", "seq_len", "global_batch_size", "align")}
         order = [shuffled(place, self._per_epoch, schedule.seed) for place in range(4 * schedule.shuffle)]
         return counts | {
             "fingerprint": self._supply.fingerprint,

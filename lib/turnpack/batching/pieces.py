@@ -33,9 +33,7 @@ def take_rows(batch: Batch, start: int, stop: int) -> Batch:
     if not piece[MEDIA_SIZES].any():
         return {name: array for name, array in piece.items() if name != MEDIA_SIZES}
     before, within = batch[MEDIA_SIZES][:start].sum(0), piece[MEDIA_SIZES].sum(0)
-    return piece | {
-        name: batch[name][at : at + n] for name, at, n in zip(images, before, within, strict=True)
-    }
+    return piece | {name: batch[name][at : at + n] for name, at, n in zip(images, before, within, strict=True)}
 
 
 def image_keys(batch: Batch) -> list[str]:

@@ -42,9 +42,7 @@ class Schedule:
         if self.rank >= self.world_size:
             raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}.")
         if self.global_batch_size % self.world_size:
-            raise ValueError(
-                f"world_size={self.world_size} must divide global_batch_size={self.global_batch_size}."
-            )
+            raise ValueError(f"world_size={self.world_size} must divide global_batch_size={self.global_batch_size}.")
         if self.share % (self.micro_batch_size or 1):
             raise ValueError(
                 f"micro_batch_size={self.micro_batch_size} must divide a rank's {self.share} samples "

@@ -112,7 +112,5 @@ def origin_of(example: Example, index: int) -> Origin:
 def digest(examples: Iterable[Example]) -> str:
     state = xxhash.xxh3_128()
     for example in examples:
-        state.update(
-            len(example).to_bytes(8, "little") + example.tokens.tobytes() + example.weights.tobytes()
-        )
+        state.update(len(example).to_bytes(8, "little") + example.tokens.tobytes() + example.weights.tobytes())
     return state.hexdigest()

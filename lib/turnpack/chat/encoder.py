@@ -23,7 +23,7 @@ _DIVIDER = "\ue000turnpack\ue001"  # an added token of our own, in private-use c
 
 
 @functools.lru_cache(4)
-def encoder_for(description: str, allow_fast: bool = True) -> "Encoder":
+def encoder_for(description: str, allow_fast: bool) -> "Encoder":
     """Building one takes about a second, and many templates can share it."""
     return Encoder(description, allow_fast)
 
@@ -46,8 +46,11 @@ class Encoder:
         self._fast = self._checked_fast() if allow_fast else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return encoder_for, (self.description, self._fast is not None)
+        return encoder_for, (self.description, self.is_fast)
 
+    @property
+    def is_fast(self) -> bool:
+        return self._fast is not None
 
     def encode(
         self, texts: Sequence[str], literals: Sequence[Places], borders: Ints, counts: Ints
@@ -95,14 +98,19 @@ class Encoder:
             tokens, offsets = _joined(parts)
         return tokens, offsets, spans, len(texts) - len(others)
 
-    def _located(self, text: str, encoding: Any, literals: Places, borders: Places) -> tuple[list[int], list[list[int]]]:
+    def _located(
+        self, text: str, encoding: Any, literals: Places, borders: Places
+    ) -> tuple[list[int], list[list[int]]]:
         ids, place = encoding.ids, encoding.token_to_chars
         if literals:
             ids, places = self._with_literals(text, ids, encoding.offsets, literals)
             place = places.__getitem__
         every = range(len(ids))
         return ids, [
-            [bisect.bisect_right(every, a, key=lambda t: place(t)[1]), bisect.bisect_left(every, b, key=lambda t: place(t)[0])]
+            [
+                bisect.bisect_right(every, a, key=lambda t: place(t)[1]),
+                bisect.bisect_left(every, b, key=lambda t: place(t)[0]),
+            ]
             for a, b in borders
         ]
 
@@ -129,7 +137,9 @@ class Encoder:
             lead = _DIVIDER if start else ""  # some tokenizers treat the very start of a text differently
             encoding = self._splitting.encode(lead + text[start:stop], add_special_tokens=False)
             shift = start - len(lead)
-            return [(i, (a + shift, b + shift)) for i, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)][bool(lead) :]
+            return [(i, (a + shift, b + shift)) for i, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)][
+                bool(lead) :
+            ]
 
         tokens = between(start, stop)
         spelled = {self._tokenizer.token_to_id(text[a:b]) for a, b in literals}

@@ -29,7 +29,10 @@ class Fast:
 
     def __init__(self, description: str) -> None:
         spec = json.loads(description)
-        splitters, normalizers = _steps(spec["pre_tokenizer"], "pretokenizers"), _steps(spec["normalizer"], "normalizers")
+        splitters, normalizers = (
+            _steps(spec["pre_tokenizer"], "pretokenizers"),
+            _steps(spec["normalizer"], "normalizers"),
+        )
         byte_level = [step for step in splitters if step["type"] == "ByteLevel"]
         if spec["model"]["type"] != "BPE" or spec["model"].get("dropout") or len(byte_level) != 1:
             raise ValueError("it is no plain byte-level BPE")
@@ -60,7 +63,9 @@ class Fast:
             ids, edges = self._tokenizer.encode_batch_flat(list(texts))
         except ValueError:  # a byte that the vocabulary lacks, which `tokenizers` passes over
             exact &= [self._lacking is not None and not self._lacking.search(text.encode()) for text in texts]
-            ids, edges = self._tokenizer.encode_batch_flat([t if ok else "" for t, ok in zip(texts, exact, strict=True)])
+            ids, edges = self._tokenizer.encode_batch_flat(
+                [t if ok else "" for t, ok in zip(texts, exact, strict=True)]
+            )
         tokens, offsets = np.frombuffer(ids, "<i4"), np.frombuffer(edges, "<i8")
         at = np.zeros(len(tokens) + 1, np.int64)
         np.cumsum(self._sizes.take(tokens), out=at[1:])

@@ -62,7 +62,7 @@ class ChatFormat:
         self._fold_system, self._allow_special, self._blocks = fold_system, allow_special, generation_blocks
         self._date = date
 
-        self._encoder = encoder_for(loading.describe(tokenizer))
+        self._encoder = encoder_for(loading.describe(tokenizer), True)
         self._tokens = {name: value for name, value in tokenizer.special_tokens_map.items() if value}
         self._bos_id = tokenizer.bos_token_id if loading.adds_bos(tokenizer) else None
         self.pad_id: int = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
@@ -150,4 +150,4 @@ class ChatFormat:
         processor = self._held()[0]
         described = processor and json.dumps(processor.to_dict(), sort_keys=True, default=str)
         tokenizer = xxhash.xxh3_128_hexdigest(self._encoder.description.encode())
-        return [*self._settings(), tokenizer, self._tokens, self._bos_id, self.pad_id, described]
+        return [*self._settings(), tokenizer, self._tokens, self._bos_id, self.pad_id, described, self._encoder.is_fast]

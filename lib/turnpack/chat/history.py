@@ -33,7 +33,8 @@ def render_history(
         here = {
             index
             for index in waiting
-            if index == end or not (index in spoilt or (history == "exact" and _differs(chat, conversation, index, rendered)))
+            if index == end
+            or not (index in spoilt or (history == "exact" and _differs(chat, conversation, index, rendered)))
         }
         if here:
             weights = [message.get("weight", 1.0) * (index in here) for index, message in enumerate(messages)]

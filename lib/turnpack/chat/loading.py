@@ -58,9 +58,13 @@ def unwrap(given: Any) -> tuple[Any, Any]:
             return processor, inner
         if hasattr(type(inner), "all_special_multimodal_tokens"):  # as every processor of transformers has
             processor = inner
-        inner = next((found for name in ("tokenizer", "_tokenizer") if (found := getattr(inner, name, None)) is not None), None)
-    advice = "Use ChatFormat.from_pretrained for a name or a folder." if isinstance(given, str | os.PathLike) else (
-        "It needs a tokenizer of transformers that is backed by `tokenizers`, or a processor or wrapper of one."
+        inner = next(
+            (found for name in ("tokenizer", "_tokenizer") if (found := getattr(inner, name, None)) is not None), None
+        )
+    advice = (
+        "Use ChatFormat.from_pretrained for a name or a folder."
+        if isinstance(given, str | os.PathLike)
+        else ("It needs a tokenizer of transformers that is backed by `tokenizers`, or a processor or wrapper of one.")
     )
     raise TypeError(f"ChatFormat cannot use a {type(given).__name__}. {advice}")
 
@@ -80,12 +84,16 @@ def adds_bos(tokenizer: Any) -> bool:
     return tokenizer.bos_token_id is not None and added[:1] == [tokenizer.bos_token_id]
 
 
-def choose_templates(own: str | Mapping[str, str] | None, choice: str | os.PathLike[str] | None, bos: bool) -> dict[str, str]:
+def choose_templates(
+    own: str | Mapping[str, str] | None, choice: str | os.PathLike[str] | None, bos: bool
+) -> dict[str, str]:
     """The sources of the `default` template and, if rows with tools get another, of `tool_use`."""
     named = dict(own) if isinstance(own, Mapping) else {"default": own} if own else {}
     if choice is None:
         if named and "default" not in named:
-            raise TemplateError(f"The model has several templates and no default. Set template= to one of {sorted(named)}.")
+            raise TemplateError(
+                f"The model has several templates and no default. Set template= to one of {sorted(named)}."
+            )
         return {name: named[name] for name in ("default", "tool_use") if name in named}
     if isinstance(choice, str) and choice in named:
         return {"default": named[choice]}

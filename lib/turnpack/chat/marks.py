@@ -63,7 +63,9 @@ class Marked:
         closes: dict[int, int] = {}
         for at, number, side in zip(itertools.accumulate(map(len, texts)), parts[1::3], parts[2::3], strict=False):
             (opens if side == "a" else closes).setdefault(int(number), at)
-        places = {run: (opens.get(run, closes.get(run, 0)), closes.get(run, opens.get(run, 0))) for run in opens | closes}
+        places = {
+            run: (opens.get(run, closes.get(run, 0)), closes.get(run, opens.get(run, 0))) for run in opens | closes
+        }
         return Trace("".join(texts), places, opens.keys() & closes.keys())
 
     def _message(self, index: int, message: dict[str, Any]) -> dict[str, Any]:

@@ -110,7 +110,11 @@ class Renderer:
         places: Sequence[tuple[int, int]] = ()
         if self._protected.found_in("\n".join(literals.strings([*messages, tools]))):
             messages, tools, defused, places = literals.defuse(
-                messages, tools, text, self._protected, lambda m, t: attempt(self._show(spelling, t, settings), m, False)
+                messages,
+                tools,
+                text,
+                self._protected,
+                lambda m, t: attempt(self._show(spelling, t, settings), m, False),
             )
             show = self._show(spelling, tools, settings)
 
@@ -134,7 +138,9 @@ class Renderer:
     def _show(self, spell: Callable[[Messages], Messages], tools: Tools, settings: str, **more: Any) -> Show:
         variables = {**self._variables, **json.loads(settings or "{}"), "tools": tools, **more}
         render = self.template.render
-        return lambda messages, prompt: render(variables | {"messages": spell(messages), "add_generation_prompt": prompt})
+        return lambda messages, prompt: render(
+            variables | {"messages": spell(messages), "add_generation_prompt": prompt}
+        )
 
     def _best_spelling(self, needs: Needs, tools: bool, switches: str) -> Spelling:
         show = self._show(lambda messages: messages, PROBE_TOOLS if tools else None, switches)

@@ -25,7 +25,12 @@ PROBE_TOOLS = [{
 }]  # fmt: skip
 
 # transformers passes `reasoning_content` on under both of the first names, and `reasoning` under all three.
-_REASONING_FIELDS = (("thinking", "reasoning_content"), ("thinking", "reasoning", "reasoning_content"), ("thought",), ())
+_REASONING_FIELDS = (
+    ("thinking", "reasoning_content"),
+    ("thinking", "reasoning", "reasoning_content"),
+    ("thought",),
+    (),
+)
 _PRINTED_PARTS = re.compile(r"""type\\?["']: \\?["'](text|image)""")
 _GARBLED = re.compile(r"""\\"needle\\"|\{'needle': '|None""")  # encoded twice, or printed by Python
 

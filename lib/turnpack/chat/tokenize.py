@@ -44,4 +44,6 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
 
     kept = table[:, 2] != _IMAGE
     starts, stops = (spans + offsets[owners, None])[kept].T
-    return Tokenized(tokens, offsets, starts, stops, table[kept, 3], scales[kept], owners[kept], media, origins, by_fast)
+    return Tokenized(
+        tokens, offsets, starts, stops, table[kept, 3], scales[kept], owners[kept], media, origins, by_fast
+    )

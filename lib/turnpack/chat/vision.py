@@ -69,7 +69,9 @@ class Vision:
         at = 0
         for image in example.media.images:
             own = example.tokens[image.start : image.stop]
-            at = next((i for i in range(at, len(ids)) if ids[i] == own[0] and np.array_equal(ids[i : i + len(own)], own)), -1)
+            at = next(
+                (i for i in range(at, len(ids)) if ids[i] == own[0] and np.array_equal(ids[i : i + len(own)], own)), -1
+            )
             if at < 0:
                 raise _changed(example)
             for name, values in per_token.items():
@@ -104,7 +106,9 @@ class Vision:
         processor = self.processor()
         text = " and ".join([str(processor.image_token)] * len(images))
         try:
-            return processor(text=[text], images=[images], add_special_tokens=False, return_text_replacement_offsets=True)
+            return processor(
+                text=[text], images=[images], add_special_tokens=False, return_text_replacement_offsets=True
+            )
         except ValueError as error:
             sizes = ", ".join(f"{image.width}x{image.height}" for image in images)
             why = f"The processor refuses the image(s) of {sizes} pixels: {error}. Resize or replace them."

@@ -81,5 +81,17 @@ class Objects:
 
 def object_blocks(rows: Iterable[Any], file: str | None = None) -> Iterator[Block]:
     stream = iter(rows)
-    while some := list(itertools.islice(stream, BLOCK_ROWS)):
-        yield Block(Objects(some), file)
+    for first in stream:
+        size = _rough_size(first)
+        some = [first, *itertools.islice(stream, min(BLOCK_BYTES // size, BLOCK_ROWS - 1))]
+        yield Block(Objects(some, size * len(some)), file)
+
+
+def _rough_size(value: Any, depth: int = 0) -> int:
+    """Enough to keep blocks of images or long traces about as small as blocks of chats."""
+    if isinstance(value, dict | list) and depth < 5:
+        items = value.values() if isinstance(value, dict) else value
+        return 1 + sum(_rough_size(item, depth + 1) for item in itertools.islice(items, 16 if depth > 2 else 256))
+    if type(value).__module__.startswith("PIL."):
+        return 1 + 3 * value.width * value.height
+    return 1 + len(value) if isinstance(value, str | bytes) else 1

@@ -87,7 +87,9 @@ def _take_column(cells: dict[str, Any]) -> list[Any]:
     pictures = []
     for cell in (cells.pop(name, None) for name in ("image", "images")):
         if not is_blank(cell):
-            several = cell[:1] == "[" if isinstance(cell, str) else isinstance(cell, list | tuple) or hasattr(cell, "ndim")
+            several = (
+                cell[:1] == "[" if isinstance(cell, str) else isinstance(cell, list | tuple) or hasattr(cell, "ndim")
+            )
             pictures += as_list(cell, "The column of images") if several else [cell]
     return pictures
 

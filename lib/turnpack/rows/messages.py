@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from turnpack.errors import DataError
-from turnpack.rows.limits import MAX_MESSAGES, MAX_ROW_BYTES, checked_text, json_value, parse_json, too_large, wrong_type
+from turnpack.rows.limits import (
+    MAX_MESSAGES,
+    MAX_ROW_BYTES,
+    checked_text,
+    json_value,
+    parse_json,
+    too_large,
+    wrong_type,
+)
 from turnpack.rows.shapes import as_list, is_blank
 
 ROLES = {
@@ -210,7 +218,10 @@ def _call(given: Any) -> dict[str, Any]:
             arguments = json_value(parse_json(arguments, f"`arguments` of {function['name']!r:.40}"), "`arguments`")
     if not is_blank(arguments) and not isinstance(arguments, dict):
         raise wrong_type(f"`arguments` of {function['name']!r:.40}", arguments, "a JSON object")
-    plain = {"type": "function", "function": {"name": function["name"], "arguments": arguments if isinstance(arguments, dict) else {}}}
+    plain = {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments if isinstance(arguments, dict) else {}},
+    }
     return plain if call.get("id") is None else {"id": call["id"]} | plain
 
 

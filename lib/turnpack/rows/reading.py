@@ -66,13 +66,13 @@ def open_rows(
         raise ValueError("config= and revision= choose among Hub data, so `data` must be a Hub name.")
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
         return _open_files([file for item in data for file in find_files(os.fspath(item), split)], expected)
-    if _is(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
+    if is_instance(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return _open_dataset(data, split)
     if split not in (None, "train"):
         raise ValueError(f"split={split!r} was given, but a {type(data).__name__} has no splits.")
-    if _is(data, "pandas", "DataFrame"):
+    if is_instance(data, "pandas", "DataFrame"):
         return Reader(lambda _: object_blocks(frame_rows(data)))
-    if _is(data, "grain", "MapDataset"):  # by index, as Grain's iterator passes over dropped rows
+    if is_instance(data, "grain", "MapDataset"):  # by index, as Grain's iterator passes over dropped rows
         return Reader(lambda _: object_blocks(_elements(data)))
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
         raise TypeError(
@@ -82,7 +82,7 @@ def open_rows(
     return Reader(lambda _: object_blocks(data))
 
 
-def _is(data: object, module: str, *kinds: str) -> bool:
+def is_instance(data: object, module: str, *kinds: str) -> bool:
     """`isinstance`, without importing a library that the user has not."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(data, tuple(getattr(loaded, kind) for kind in kinds))
@@ -129,7 +129,7 @@ def _open_dataset(data: Any, split: str | None) -> Reader:
         data = data[name]
     elif split not in (None, "train", str(data.split)):
         raise ValueError(f"split={split!r} was given, but this Dataset is a single split already.")
-    if _is(data, "datasets", "IterableDataset"):
+    if is_instance(data, "datasets", "IterableDataset"):
         return Reader(lambda _: object_blocks(map(without_nulls, data.with_format(None))))
     local = fsspec.filesystem("file")
     stamps = [File(local, entry["filename"], "").stamp() for entry in data.cache_files]

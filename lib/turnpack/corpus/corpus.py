@@ -1,0 +1,201 @@
+"""Corpus: examples with known lengths, an account of their rows, and a fingerprint."""
+
+import functools
+import json
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import xxhash
+
+from turnpack.batching.supply import checked, origin_of
+from turnpack.chat.format import ChatFormat
+from turnpack.chat.vision import Vision
+from turnpack.corpus.manifest import Manifest, read_manifest
+from turnpack.corpus.report import Count, Report, combined, measured
+from turnpack.corpus.shard import Details, Piece, Shard, checksum, make_shard
+from turnpack.corpus.shard_file import Mapped
+from turnpack.errors import DataError
+from turnpack.rows.reading import DROPPED_BY_USER, is_instance
+from turnpack.values import Example, Floats, Ints, Pixels
+
+_log = logging.getLogger("turnpack")
+
+
+class Corpus(Sequence[Example]):
+    """A sequence of Examples. Made by `prepare`, `Corpus.open`, `Corpus.from_examples`, `split` and `mix`.
+
+    Attributes:
+        fingerprint: The same for the same examples, tokenizer, template and settings, in any process.
+        pad_id: The tokenizer's pad token, if it is known.
+        sources: For a mixture, the name that each of `source_ids` stands for.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[tuple[int, Callable[[], Shard]]],
+        accounts: Report,
+        fingerprint: str,
+        pad_id: int | None,
+        picks: Ints | None = None,
+        source_ids: Ints | None = None,
+        sources: tuple[str, ...] = (),
+    ) -> None:
+        """`shards` has each one's size and a function that gives it; `picks` chooses among their examples."""
+        self.fingerprint, self.pad_id, self.sources = fingerprint, pad_id, sources
+        self._shards, self._accounts = tuple(shards), accounts
+        self._starts = np.cumsum([0, *(size for size, _ in shards)])
+        self._picks, self._source_ids = picks, source_ids
+
+    @staticmethod
+    def open(folder: str | os.PathLike[str], *, chat: ChatFormat | None = None) -> "Corpus":
+        """Maps what `prepare(..., out=folder)` wrote. Raises `DataError` if it is unfinished or damaged.
+
+        Images go through the processor that is stored with them, or through that of `chat`.
+        """
+        path = Path(folder).absolute()
+        return open_corpus(path, read_manifest(path), chat._vision if chat else None)
+
+    @staticmethod
+    def from_examples(examples: Iterable[Example | None], *, pad_id: int | None = None) -> "Corpus":
+        """Runs a lazy chain once, or takes a list. What is `None` or has nothing to train is counted as dropped.
+
+        >>> Corpus.from_examples([Example([5, 6, 2], [0, 1, 1]), None]).report.rows_dropped
+        1
+        """
+        elements: Any = examples
+        if is_instance(examples, "grain", "MapDataset"):  # by index, as Grain's iterator passes over `None`
+            elements = map(elements.__getitem__, range(len(elements)))
+        pieces, reports, pixels = [], [], None
+        for index, element in enumerate(elements):
+            example = None if element is None else checked(element, index)
+            if example is None or not example.weights[1:].any():
+                reason = DROPPED_BY_USER if example is None else "nothing to train"
+                reports.append(Report(1, dropped={reason: Count(1, (index,), "")}))
+            else:
+                pieces.append(_piece(example, index))
+                pixels = example.media.load if example.media else pixels
+        shard = make_shard(pieces, pixels)
+        accounts = combined([Report(len(pieces)), *reports])
+        return announced(Corpus([(len(shard), shard)], accounts, fingerprint_of([shard]), pad_id))
+
+    @functools.cached_property
+    def lengths(self) -> Ints:
+        """The number of tokens in each example."""
+        lengths = self._column(lambda shard: np.diff(shard.offsets).astype(np.int32))
+        lengths.flags.writeable = False
+        return lengths
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """What became of the rows, and the sizes of the examples."""
+        return measured(self._accounts, self.lengths, self._column(lambda shard: shard.trained))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1]) if self._picks is None else len(self._picks)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Corpus": ...
+
+    def __getitem__(self, index: int | slice) -> "Example | Corpus":
+        if isinstance(index, slice):
+            return self._select(np.arange(len(self))[index])
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no example {index} in a corpus of {len(self)}.")
+        ((shard, inner),) = self._located([operator.index(index) % len(self)])
+        source = None if self._source_ids is None else self.sources[self._source_ids[index]]
+        return shard.example(inner, whole=True, source=source)
+
+    def __repr__(self) -> str:
+        return f"Corpus({len(self):,} examples, fingerprint={self.fingerprint!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("lengths", "report")}
+
+    def _read(self, indices: Sequence[int]) -> Sequence[Example]:
+        return [shard.example(inner, whole=False) for shard, inner in self._located(indices)]
+
+    def _weight_sums(self, indices: Sequence[int]) -> Floats:
+        return np.array([shard.weight_sums[inner] for shard, inner in self._located(indices)])
+
+    def _blend(self) -> tuple[Ints, Ints] | None:
+        return None if self._source_ids is None or self._picks is None else (self._source_ids, self._picks)
+
+    def _located(self, indices: Sequence[int]) -> Iterator[tuple[Shard, int]]:
+        places = np.asarray(indices, np.int64)
+        places = places if self._picks is None else self._picks[places]
+        numbers = np.searchsorted(self._starts, places, "right") - 1
+        shards = (self._shards[number][1]() for number in numbers.tolist())
+        return zip(shards, (places - self._starts[numbers]).tolist(), strict=True)
+
+    def _column(self, of: Callable[[Shard], Any]) -> Any:
+        """One number for each example."""
+        values = np.concatenate([of(shard()) for _, shard in self._shards] or [np.zeros(0, np.int32)])
+        return values if self._picks is None else values[self._picks]
+
+    def _places(self) -> Ints:
+        """Each example's place among those of the shards."""
+        return np.arange(len(self)) if self._picks is None else self._picks
+
+    def _select(self, chosen: Ints) -> "Corpus":
+        """Some of the examples, with no copy of their tokens."""
+        fingerprint = xxhash.xxh3_128_hexdigest(self.fingerprint.encode() + chosen.astype("<i8").tobytes())
+        ids = None if self._source_ids is None else self._source_ids[chosen]
+        return Corpus(self._shards, self._accounts, fingerprint, self.pad_id, self._places()[chosen], ids, self.sources)
+
+
+def open_corpus(folder: Path, manifest: Manifest, pixels: Callable[[Example], Pixels] | None) -> Corpus:
+    manifest.check(folder)
+    if pixels is None and manifest.processor:
+        pixels = Vision(functools.partial(_stored_processor, folder / manifest.processor))
+    shards = [(shard.examples, Mapped(folder / shard.name, shard, pixels)) for shard in manifest.shards]
+    return Corpus(shards, manifest.report, manifest.fingerprint, manifest.pad_id)
+
+
+def fingerprint_of(shards: Iterable[Shard], *settings: Any) -> str:
+    """Does not depend on how the examples are cut into shards. Saved states hold it, so it must never change."""
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+    for shard in shards:
+        digest.update(shard.checksums.tobytes())
+    return digest.hexdigest()
+
+
+def announced(corpus: Corpus) -> Corpus:
+    """Refuses an empty corpus, and logs what a corpus lost, whether or not anybody reads its report."""
+    accounts = corpus._accounts
+    if not len(corpus):
+        advice = f"No example is left. {accounts}" if accounts.rows_read else "The data has no rows. Check the path."
+        raise DataError(advice, reason="no examples")
+    if accounts.cut or accounts.dropped or {"reasoning not shown", "tools not shown"} & accounts.notes.keys():
+        _log.warning("%s", accounts)
+    return corpus
+
+
+@functools.lru_cache(4)
+def _stored_processor(folder: Path) -> Any:
+    import transformers
+
+    return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+
+def _piece(example: Example, index: int) -> Piece:
+    tokens, weights = np.ascontiguousarray(example.tokens), np.append(np.float32(0), example.weights[1:])
+    origin, images = origin_of(example, index), example.media.images if example.media else ()
+    details = Details(origin.row, origin.file, origin.line, origin.columns, images)
+    ends = np.array(example.turn_ends, np.int32)
+    return Piece(
+        tokens,
+        weights,
+        np.array([len(tokens)]),
+        ends,
+        np.array([len(ends)]),
+        [checksum(tokens, weights, images)],
+        [details],
+    )

@@ -1,0 +1,126 @@
+"""What became of every row."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from turnpack.values import Ints
+
+FIRST_ROWS = 5
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+@dataclass(frozen=True)
+class Count:
+    """How many rows share a reason, the numbers of the first few, and what was said of the first."""
+
+    count: int
+    rows: tuple[int, ...]
+    first: str
+
+    def __add__(self, other: "Count") -> "Count":
+        return Count(self.count + other.count, (self.rows + other.rows)[:FIRST_ROWS], self.first)
+
+
+@dataclass(frozen=True)
+class Report:
+    """`rows_read` is `rows_kept + rows_cut + rows_dropped`. Print it, or use `as_dict`.
+
+    A part from `split` or a mixture has its own examples and tokens, and the rows of all that it came from.
+
+    Attributes:
+        rows_read: Rows in the source.
+        cut: By reason, rows of which only a part is trained.
+        dropped: By reason, rows that gave no example.
+        notes: By kind, rows that are trained and have something to know about.
+        tokenizers: How many renderings each tokenizer did.
+        examples: Examples in the corpus; a row can give several.
+        tokens: Tokens in them.
+        trained_tokens: Those with a weight.
+        lengths: The examples' `min`, `p50`, `p90`, `p99` and `max` length.
+    """
+
+    rows_read: int = 0
+    cut: Mapping[str, Count] = field(default_factory=dict)
+    dropped: Mapping[str, Count] = field(default_factory=dict)
+    notes: Mapping[str, Count] = field(default_factory=dict)
+    tokenizers: Mapping[str, int] = field(default_factory=dict)
+    examples: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    lengths: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def rows_kept(self) -> int:
+        """Rows that are there whole."""
+        return self.rows_read - self.rows_cut - self.rows_dropped
+
+    @property
+    def rows_cut(self) -> int:
+        return sum(entry.count for entry in self.cut.values())
+
+    @property
+    def rows_dropped(self) -> int:
+        return sum(entry.count for entry in self.dropped.values())
+
+    @property
+    def trained_share(self) -> float:
+        return self.trained_tokens / max(self.tokens, 1)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Everything, as JSON values."""
+        derived = ("rows_read", "rows_kept", "rows_cut", "rows_dropped", "trained_share")
+        return {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.rows_read:,} rows read: {self.rows_kept:,} kept whole, {self.rows_cut:,} cut, "
+            f"{self.rows_dropped:,} dropped"
+        ]
+        for kind, counts in ("cut", self.cut), ("dropped", self.dropped), ("note", self.notes):
+            for reason, entry in counts.items():
+                rows = ", ".join(map(str, entry.rows)) + ", ..." * (entry.count > len(entry.rows))
+                lines.append(f"  {kind}, {reason}: {entry.count:,} (row {rows})")
+                lines += [f"    {entry.first}"] * bool(entry.first)
+        if self.examples:
+            lines.append(f"{self.examples:,} examples, {self.tokens:,} tokens, {self.trained_share:.1%} trained")
+            lines.append("lengths: " + ", ".join(f"{name} {length:,}" for name, length in self.lengths.items()))
+        if self.tokenizers:
+            lines.append("tokenized by: " + ", ".join(f"{name} {count:,}" for name, count in self.tokenizers.items()))
+        return "\n".join(lines)
+
+
+def combined(reports: Iterable[Report]) -> Report:
+    """The accounts of several parts of a source, in their order, as one."""
+    rows = 0
+    sums: dict[str, dict[str, Any]] = {name: {} for name in ("cut", "dropped", "notes", "tokenizers")}
+    for report in reports:
+        rows += report.rows_read
+        for name, total in sums.items():
+            for key, value in getattr(report, name).items():
+                total[key] = total[key] + value if key in total else value
+    return Report(rows, *(dict(sorted(total.items())) for total in sums.values()))  # type: ignore[arg-type]
+
+
+def measured(accounts: Report, lengths: Ints, trained: Ints) -> Report:
+    """The accounts of the rows, with the figures of these examples."""
+    spread = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf") if len(lengths) else []
+    return dataclasses.replace(
+        accounts,
+        examples=len(lengths),
+        tokens=int(lengths.sum()),
+        trained_tokens=int(trained.sum()),
+        lengths=dict(zip(_PERCENTILES, map(int, spread), strict=False)),
+    )
+
+
+def report_from(stored: Mapping[str, Any]) -> Report:
+    """The accounts in what `as_dict` gave."""
+    cut, dropped, notes = (
+        {reason: Count(entry["count"], tuple(entry["rows"]), entry["first"]) for reason, entry in stored[kind].items()}
+        for kind in ("cut", "dropped", "notes")
+    )
+    return Report(stored["rows_read"], cut, dropped, notes, stored["tokenizers"])
