@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Collection
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from turnpack.values import Origin
 
@@ -36,10 +36,11 @@ class RowError(ValueError):
             self.origin = origin
         return self
 
-    def handle(self, on_error: OnError) -> None:
-        """Raises this error, unless its row is to be skipped."""
+    def handle(self, on_error: OnError) -> Any:
+        """Raises this error, unless its row is to be skipped: then gives `None`, Grain's word for dropped."""
         if on_error == "raise" or self.reason in (RUNAWAY, NO_TEMPLATE):
             raise self
+        return None
 
     def __str__(self) -> str:
         place = [] if self.origin is None else [str(self.origin)]

@@ -35,7 +35,8 @@ class BatchIterator(grain.DatasetIterator):
         require_count("workers", workers, 0)
         self._run, self._workers = run, workers
         self._reader: grain.DatasetIterator | None = None
-        self._seek(0)
+        self._position = 0
+        self.step, self._rest = run._from(0)
 
     def __next__(self) -> Batch:
         self._assert_not_closed()

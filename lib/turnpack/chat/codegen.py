@@ -44,7 +44,7 @@ class Generator(CodeGenerator):
         self._printed = node
         super()._output_child_pre(node, frame, finalize)
 
-    def visit_Add(self, node: nodes.Add, frame: Frame) -> None:
+    def visit_Add(self, node: nodes.BinExpr, frame: Frame) -> None:
         self.write("(" if node is self._printed else "context.sized(")
         self._printed = node.left
         self.visit(node.left, frame)

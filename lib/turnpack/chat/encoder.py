@@ -76,7 +76,7 @@ class Encoder:
 
         if (fast := self._fast) is None:
             results = list(slowly(range(len(texts))))
-            spans = np.array([span for _, own in results for span in own], np.int64).reshape(-1, 2)
+            spans: Ints = np.array([span for _, own in results for span in own], np.int64).reshape(-1, 2)
             return *_joined([ids for ids, _ in results]), spans, 0
 
         tokens, offsets, spans, exact = fast.encode(texts, borders, counts)

@@ -18,7 +18,8 @@ from turnpack.values import Ints
 PROBES = (
     "It's 12,345.67 o'clock; we'RE  late!\r\n\n\tdef f(x):\n        return x**2  # ok   \n",
     "\u00e9t\u00e9 \u4f60\u597d\u3002 \u0645\u0631\u062d\u0628\u0627 \u0663\u00bd \u0928\u092e\u0938\u094d\u0924\u0947",
-    "\U0001f469\u200d\U0001f4bb\U0001f1e8\U0001f1ed q\u0301 \u00a0\u2003x\u200b\ufeff\ufb01 \u017f'\u017f \u0085\u2028 \u180e",
+    "\U0001f469\u200d\U0001f4bb\U0001f1e8\U0001f1ed q\u0301",
+    "\u00a0\u2003x\u200b\ufeff\ufb01 \u017f'\u017f \u0085\u2028 \u180e",
     "x\U00010efd\u0316 \U000105d2\u0307 \U0002ebf0 \U0001e4f0",  # newer than some tables of Unicode
     " " * 40 + "a" * 300 + "\n" * 9 + "=" * 70,
 )

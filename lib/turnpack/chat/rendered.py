@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from turnpack.values import Floats, Ints, Media, Origin
 
 # What a span is. Without CONTEXT it is an answer.
@@ -47,7 +44,7 @@ class Tokenized(NamedTuple):
         by_fast: How many conversations the fast tokenizer did.
     """
 
-    tokens: NDArray[np.int32]
+    tokens: Ints
     offsets: Ints
     starts: Ints
     stops: Ints

@@ -102,7 +102,7 @@ class Buffer(list[str]):
 class Namespace(jinja2.utils.Namespace):
     """Jinja's `namespace`, with its values where the generated code can read them without a call."""
 
-    __getattribute__ = object.__getattribute__  # type: ignore[assignment]
+    __getattribute__ = object.__getattribute__
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self._values = dict(*args, **kwargs)

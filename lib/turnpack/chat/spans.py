@@ -153,6 +153,8 @@ class Locator:
 
         met = self._lexicon.shared(text[at:own], prompt)
         start, space = max(at + met, floor), space_at(prompt, self._lexicon.shared(prompt, text[at:own]))
+        if floor > at and start == floor:  # it goes on from the answer before, so what joins them is sampled too
+            space = ""
         if not stretch.runs:  # only the stop token says where an empty answer is
             opening = next((piece[0] for piece in self._lexicon.pieces(habits.header)), "")
             if at > floor and opening not in text[at : at + met]:
@@ -183,7 +185,7 @@ class Locator:
             gap = gap if bound is None else gap[: self._lexicon.shared(gap, bound)]
         own = gap.index(tail) + len(tail) if tail and gap.lstrip().startswith(tail) else 0
 
-        ends_in_reasoning = bool(stretch.runs) and not message["content"] and "tool_calls" not in message
+        ends_in_reasoning = bool(stretch.runs) and self._runs[stretch.runs[-1]].kind == "reasoning"
         found = gap.find(habits.stop, own) if habits.stop else -1
         if found >= 0 and not ends_in_reasoning:
             return at + found + len(habits.stop), True
@@ -238,7 +240,7 @@ class Locator:
 
     def _after(self, messages: Messages, anchor: int | None, prompt: bool = False) -> str | None:
         trace = self._trace(messages, prompt)
-        return trace and trace.after(anchor)
+        return trace.after(anchor) if trace else None
 
     def _without_lead(self, start: int, lead: str) -> int:
         found = self._text.rfind(lead, max(start - len(lead) - 16, 0), start) if lead else -1

@@ -56,7 +56,7 @@ class Spelling:
             spelled |= dict.fromkeys(self.reasoning_fields, spelled.pop("reasoning_content"))
         if "tool_calls" in spelled:
             if self.arguments_as_text:
-                spelled["tool_calls"] = [_with_text_arguments(call) for call in spelled["tool_calls"]]
+                spelled["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
             if not message["content"]:
                 spelled["content"] = ""
                 if self.omit_empty:

@@ -63,7 +63,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return left % right
         return context.grown(operator, self.binop_table[operator], left, right)
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is Macro or function is GLOBALS["namespace"]:
             kwargs.pop("_loop_vars", None)
             kwargs.pop("_block_vars", None)

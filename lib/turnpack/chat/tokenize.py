@@ -28,7 +28,7 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     empty = (table[:, 0] >= table[:, 1]) | (spans[:, 0] > spans[:, 1])
     spans[empty, 1] = spans[empty, 0]
     if any(add_bos):
-        tokens = np.insert(tokens, offsets[:-1][add_bos], chat._bos_id)
+        tokens = np.insert(tokens, offsets[:-1][add_bos], chat._bos_id or 0)
         offsets = offsets + np.cumsum([0, *add_bos])
         spans += np.array(add_bos)[owners, None]
 

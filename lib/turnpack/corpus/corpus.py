@@ -129,7 +129,7 @@ class Corpus(Sequence[Example]):
         return None if self._source_ids is None or self._picks is None else (self._source_ids, self._picks)
 
     def _located(self, indices: Sequence[int]) -> Iterator[tuple[Shard, int]]:
-        places = np.asarray(indices, np.int64)
+        places: Ints = np.asarray(indices, np.int64)
         places = places if self._picks is None else self._picks[places]
         numbers = np.searchsorted(self._starts, places, "right") - 1
         shards = (self._shards[number][1]() for number in numbers.tolist())

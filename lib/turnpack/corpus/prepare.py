@@ -73,7 +73,14 @@ def prepare(
     run = as_workers(workers)
     if out is not None and "://" in os.fspath(out):
         raise ValueError(f"out={out!r} is a URL, but shards are memory-mapped. Give a local or mounted folder.")
-    reader = open_rows(data, split=split, config=config, revision=revision, maker=maker, columns=columns)
+    reading: dict[str, Any] = {
+        "split": split,
+        "config": config,
+        "revision": revision,
+        "maker": maker,
+        "columns": columns,
+    }
+    reader = data if isinstance(data, Reader) else open_rows(data, **reading)
 
     def build(recipe: Recipe) -> Corpus:
         if out is None:

@@ -107,7 +107,7 @@ def combined(reports: Iterable[Report]) -> Report:
 
 def measured(accounts: Report, lengths: Ints, trained: Ints) -> Report:
     """The accounts of the rows, with the figures of these examples."""
-    spread = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf") if len(lengths) else []
+    spread: Any = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf") if len(lengths) else []
     return dataclasses.replace(
         accounts,
         examples=len(lengths),

@@ -1,10 +1,12 @@
 """A shard as an Arrow stream of one record batch. docs/storage.md describes the columns."""
 
+import datetime
 import functools
 import json
+import numbers
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,7 @@ def write_shard(shard: Shard, report: Report, folder: Path, stem: str) -> ShardF
         "row": pa.array(rows, pa.int64()),
         "file": pa.array(files, pa.string()),
         "line": pa.array(lines, pa.int64()),
-        "columns": pa.array([json.dumps(cells, default=_as_json, skipkeys=True) if cells else "{}" for cells in columns], pa.large_string()),
+        "columns": pa.array([_json(cells) for cells in columns], pa.large_string()),
         "images": pa.array([[_stored(image) for image in own] for own in images], pa.list_(_IMAGE)),
     })  # fmt: skip
     stamp = image_stamp(shard)
@@ -197,12 +199,13 @@ def _stored(image: Image) -> dict[str, Any]:
     }
 
 
-def _as_json(value: Any) -> Any:
-    """Cells that JSON has no type for are kept as their text, or for bytes and objects as the name of their type."""
+def _json(cells: Mapping[str, Any]) -> str:
+    return json.dumps(cells, default=_plain, skipkeys=True) if cells else "{}"
+
+
+def _plain(value: Any) -> Any:
+    """A date or a number that JSON has no type for is kept as its text; anything else as its type's name."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    return (
-        str(value)
-        if type(value).__str__ is not object.__str__ and not isinstance(value, bytes)
-        else f"<{type(value).__name__}>"
-    )
+    has_text = isinstance(value, datetime.date | datetime.time | datetime.timedelta | numbers.Number | uuid.UUID | Path)
+    return str(value) if has_text else f"<{type(value).__name__}>"

@@ -33,7 +33,7 @@ def as_workers(workers: int | Workers) -> Workers:
     if callable(workers):
         return workers
     require_count("workers", workers, 0)
-    return _Processes(workers) if workers > 1 else map  # type: ignore[return-value]
+    return _Processes(workers) if workers > 1 else map
 
 
 def shards_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:

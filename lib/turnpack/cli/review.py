@@ -1,0 +1,116 @@
+"""`turnpack check`: what a template trains in three small chats, and what to beware of."""
+
+import copy
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from turnpack.chat.format import ChatFormat
+from turnpack.chat.history import render_history
+from turnpack.chat.mask import only_example
+from turnpack.chat.render import render
+from turnpack.chat.rendered import LOST, RECOVERABLE, UNSTOPPED, Rendered
+from turnpack.chat.spelling import PROBE_TOOLS
+from turnpack.chat.tokenize import tokenize
+from turnpack.errors import RowError, TemplateError
+from turnpack.values import Example
+
+
+def _chat(*texts: str, **answer: Any) -> list[dict[str, Any]]:
+    return [
+        {"role": "assistant", "content": text, **answer} if number % 2 else {"role": "user", "content": text}
+        for number, text in enumerate(texts)
+    ]
+
+
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "lookup", "arguments": {"needle": "neap"}}}
+_SYSTEM = {"messages": [{"role": "system", "content": "Be brief."}, *_chat("Name a tree.", "Birch.")]}
+CHATS: dict[str, dict[str, Any]] = {
+    "plain": {"messages": _chat("Name a tree.", "Birch.", "Another.", "Elm.")},
+    "tool": {
+        "tools": PROBE_TOOLS,
+        "messages": [
+            *_chat("What is a neap?", "", tool_calls=[_CALL]),
+            {"role": "tool", "content": "a weak tide", "name": "lookup", "tool_call_id": "call00001"},
+            {"role": "assistant", "content": "A weak tide."},
+        ],
+    },
+    "reasoning": {
+        "messages": _chat("2+3?", "5", reasoning_content="Add.") + _chat("Double it.", "10", reasoning_content="5+5.")
+    },
+}
+
+
+def review(chat: ChatFormat, stops: Collection[int]) -> tuple[dict[str, Example | None], list[str]]:
+    """Each chat's example, unless the template cannot render it, and the warnings."""
+    examples: dict[str, Example | None] = dict.fromkeys(CHATS)
+    found = []
+    for name, conversation in (*CHATS.items(), ("system", _SYSTEM)):
+        try:
+            rendered = render(chat, conversation)
+        except TemplateError as error:
+            if name == "plain":
+                raise
+            found.append(f"roles dropped or refused, in the {name} chat, {error}")
+            continue
+        if name in CHATS:
+            examples[name] = example = _example(chat, rendered)
+            found += _stop_warnings(chat, rendered, example, stops)
+            found += _history_warnings(chat, conversation, rendered)
+            found += _block_warnings(chat, name, example)
+    return examples, list(dict.fromkeys(found))
+
+
+def own_stops(chat: ChatFormat, model: str) -> set[int]:
+    """The tokens on which the model's generation ends."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(model, "generation_config.json")
+    except OSError:
+        path = None
+    configured = json.loads(Path(path).read_bytes()).get("eos_token_id") if path else None
+    listed = configured if isinstance(configured, list) else [configured]
+    return {stop for stop in (*listed, chat.tokenizer.eos_token_id) if stop is not None}
+
+
+def _example(chat: ChatFormat, rendered: Rendered) -> Example:
+    return only_example(tokenize(chat, [rendered]), "assistant")
+
+
+def _stop_warnings(chat: ChatFormat, rendered: Rendered, example: Example, stops: Collection[int]) -> Iterator[str]:
+    for (*_, flags), end in zip(rendered.turns, example.turn_ends, strict=True):
+        if flags & UNSTOPPED:
+            which = "the last answer" if end == example.turn_ends[-1] else "an answer"
+            yield f"stop token missing: nothing ends {which}, so the model does not learn to stop there."
+        elif (token := int(example.tokens[end - 1])) not in stops:
+            name, own = chat.tokenizer.decode([token]), chat.tokenizer.convert_ids_to_tokens(sorted(stops))
+            yield f"stop token {name!r} is not among the model's own, {own}. Add it to eos_token_id when you serve."
+
+
+def _history_warnings(chat: ChatFormat, conversation: dict[str, Any], rendered: Rendered) -> Iterator[str]:
+    flags = [turn[3] for turn in rendered.turns]
+    if any(flag & RECOVERABLE for flag in flags):
+        yield "history rewritten: earlier answers lose their reasoning. prepare splits such chats to keep it."
+    elif any(flag & LOST for flag in flags):
+        yield "reasoning dropped: the template does not write it, so it is not trained."
+    elif len(render_history(chat, conversation, "exact", "assistant")) > 1:
+        yield "history rewritten: earlier answers are written unlike the last. history='exact' splits such chats."
+
+
+def _block_warnings(chat: ChatFormat, name: str, example: Example) -> Iterator[str]:
+    if not all(template.has_blocks for template in chat._templates.values()):
+        return
+    other = copy.copy(chat)
+    other._blocks = not chat._blocks
+    try:
+        differing = np.flatnonzero(_example(other, render(other, CHATS[name])).weights != example.weights)
+    except RowError as error:
+        yield f"generation markers disagree with the rule: {error}"
+        return
+    if len(differing):
+        shown = list(dict.fromkeys(chat.tokenizer.decode([token]) for token in example.tokens[differing].tolist()))
+        yield f"generation markers disagree with the rule on {shown[:6]}. They count only with --generation-blocks."
