@@ -1,0 +1,113 @@
+"""A Corpus as Megatron-Bridge's packed Parquet."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from turnpack.batching.collate import slots
+from turnpack.batching.order import shuffled
+from turnpack.batching.plan import plan_packs, require_geometry
+from turnpack.corpus.corpus import Corpus
+from turnpack.errors import DataError, require_count
+from turnpack.values import Example, Ints
+
+_SCHEMA = pa.schema(
+    {"input_ids": pa.list_(pa.int64()), "loss_mask": pa.list_(pa.int8()), "seq_start_id": pa.list_(pa.int64())}
+)
+_GROUP = 500  # packs in a row group, which is what Bridge's reader loads at once
+
+
+def export(corpus: Corpus, out: Path, *, seq_len: int, pad_seq_to_mult: int = 1, eos_id: int) -> dict[str, Any]:
+    """Packs `corpus` into the file `out`, and writes the metadata, which it returns, to `metadata_path(out)`.
+
+    Bridge's reader never feeds an example's last token, so one of `n` tokens takes `n - 1` of the `seq_len` slots.
+
+    Args:
+        corpus: Text examples whose weights are all 0 or 1.
+        out: A `.parquet` file. It is replaced only once the new one is whole.
+        seq_len: Bridge's `packed_sequence_size`.
+        pad_seq_to_mult: Each example takes a multiple of this many slots. Give Bridge the same number.
+        eos_id: The tokenizer's EOS, by which Bridge recognises that padding.
+    """
+    require_count("pad_seq_to_mult", pad_seq_to_mult)
+    require_count("eos_id", eos_id, 0)
+    require_geometry(seq_len, pad_seq_to_mult)
+    if out.suffix not in (".parquet", ".pq"):
+        raise ValueError(f"Bridge knows the format by the file's name, so {out.name!r} must end in .parquet.")
+    lengths = corpus.lengths.astype(np.int64) - 1
+    if not len(lengths):
+        raise DataError("There are no examples to export.", reason="no examples")
+    if lengths.max() > seq_len:
+        longest = corpus[int(lengths.argmax())]
+        text = f"The example has {len(longest)} tokens, too many for seq_len={seq_len}. Raise that, or lower max_len."
+        raise DataError(text, reason="too long", origin=longest.origin)
+
+    blend = corpus._blend()
+    plan = plan_packs(lengths, seq_len, align=pad_seq_to_mult, identities=blend[1] if blend else None)
+    packs = [plan[shuffled(place, len(plan), 0)] for place in range(len(plan))]  # a plan runs from long to short
+    _write(corpus, packs, out, pad_seq_to_mult, eos_id)
+    metadata = _metadata(-(-lengths // pad_seq_to_mult) * pad_seq_to_mult, packs, seq_len)
+    metadata_path(out).write_text(json.dumps([metadata], indent=2) + "\n")
+    return metadata
+
+
+def metadata_path(out: Path) -> Path:
+    """Bridge's `packed_metadata_path` for the packs in `out`."""
+    return out.with_suffix(".metadata.json")
+
+
+def _write(corpus: Corpus, packs: Sequence[Ints], out: Path, multiple: int, eos_id: int) -> None:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = out.with_name(f"{out.name}.partial")
+    try:
+        with pq.ParquetWriter(unfinished, _SCHEMA) as writer:
+            for start in range(0, len(packs), _GROUP):
+                rows = [_row(_storable(corpus, pack), multiple, eos_id) for pack in packs[start : start + _GROUP]]
+                writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+        unfinished.replace(out)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example]:
+    indices = pack.tolist()
+    examples = corpus._read(indices)
+    for index, example in zip(indices, examples, strict=True):
+        weights = example.weights[1:]
+        odd = weights[(weights != 0) & (weights != 1)]
+        if example.media or len(odd):
+            found, reason = ("an image", "image") if example.media else (f"the weight {odd[0]:g}", "bad weight")
+            raise DataError(
+                f"The example has {found}, but packed Parquet holds only tokens and a mask of 0 and 1. Leave it "
+                "out, or train through turnpack_adapters.megatron.ChatProvider.",
+                reason=reason,
+                origin=corpus[index].origin,
+            )
+    return examples
+
+
+def _row(examples: Sequence[Example], multiple: int, eos_id: int) -> dict[str, Ints]:
+    """The ids are stored as they are, but the mask is already shifted."""
+    offsets = np.cumsum([0, *(slots(len(example) - 1, multiple) + 1 for example in examples)])
+    ids, mask = np.full(offsets[-1], eos_id, np.int64), np.zeros(offsets[-1], np.int8)
+    for start, example in zip(offsets[:-1], examples, strict=True):
+        ids[start : start + len(example)] = example.tokens
+        mask[start : start + len(example) - 1] = example.weights[1:]
+    return {"input_ids": ids, "loss_mask": mask, "seq_start_id": offsets[:-1]}
+
+
+def _metadata(sizes: Ints, packs: Sequence[Ints], seq_len: int) -> dict[str, Any]:
+    filled = [int(sizes[pack].sum()) for pack in packs]
+    return {
+        "dataset_max_seqlen": int(sizes.max()),
+        "max_samples_per_bin": max(map(len, packs)),
+        "packing_factor": round(len(sizes) / len(packs), 2),
+        "packing_efficiency": round(100 * sum(filled) / (len(packs) * seq_len), 2),
+        "pack_size": seq_len,
+        "min_packed_seqlen": min(filled),
+    }
