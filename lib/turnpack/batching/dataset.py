@@ -116,6 +116,7 @@ class Batches(grain.MapDataset):
         self._packs = _plan(supply, schedule, identities)
         self._per_epoch = len(supply if self._packs is None else self._packs)
         self._start, self._end = 0, schedule.end(self._per_epoch)
+        self._own_rows: Sequence[int] = range(schedule.share // schedule.samples_per_row)
         if self._end == 0:
             raise ValueError(
                 f"drop_remainder=True leaves no step: the run has fewer samples than global_batch_size="
@@ -187,8 +188,8 @@ class Batches(grain.MapDataset):
     def _rows(self, step: int) -> list[list[int]]:
         places, per_row = self._schedule.rank_places(self._step(step)), self._schedule.samples_per_row
         return [
-            [index for place in places[start : start + per_row] for index in self._sample(place)]
-            for start in range(0, len(places), per_row)
+            [index for place in places[row * per_row : (row + 1) * per_row] for index in self._sample(place)]
+            for row in self._own_rows
         ]
 
     def _batch(self, rows: Sequence[Sequence[int]]) -> Batch:
@@ -211,7 +212,14 @@ class Batches(grain.MapDataset):
     def _for_rank(self, rank: int, world_size: int) -> "Batches":
         """The same run as another rank of another world sees it, without planning again."""
         other = copy.copy(self)
-        other._schedule = dataclasses.replace(self._schedule, rank=rank, world_size=world_size)
+        other._schedule = schedule = dataclasses.replace(self._schedule, rank=rank, world_size=world_size)
+        other._own_rows = range(schedule.share // schedule.samples_per_row)
+        return other
+
+    def _for_rows(self, rows: Sequence[int]) -> "Batches":
+        """The same run, building only these rows of each batch."""
+        other = copy.copy(self)
+        other._own_rows = tuple(rows)
         return other
 
     def _identity(self) -> dict[str, Any]:

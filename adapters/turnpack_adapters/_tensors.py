@@ -1,0 +1,32 @@
+"""numpy arrays to torch tensors, for every adapter that is built on torch."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from turnpack.values import Batch
+
+Device: TypeAlias = torch.device | str | int | None
+
+
+def as_batch(batch: Mapping[str, ArrayLike]) -> Batch:
+    """A DataLoader without a `collate_fn` has made tensors of the arrays; this views them as arrays again."""
+    return {name: np.asarray(array) for name, array in batch.items()}
+
+
+def tensor(array: ArrayLike, device: Device, dtype: Any = None) -> torch.Tensor:
+    """A contiguous copy on `device`. A copy to CUDA starts from pinned memory and does not block."""
+    host = torch.from_numpy(np.array(array, dtype, order="C"))
+    if device is not None and torch.device(device).type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
+
+
+def tensors(arrays: Batch, device: Device) -> dict[str, torch.Tensor]:
+    """As `tensor`, with ids widened to the int64 that torch indexes by."""
+    return {
+        name: tensor(array, device, np.int64 if array.dtype == np.int32 else None) for name, array in arrays.items()
+    }

@@ -1,0 +1,129 @@
+"""Batches as JAX arrays, on one device or across hosts."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+from turnpack.batching.collate import MEDIA_SIZES
+from turnpack.batching.labels import trained
+from turnpack.batching.media import pad_media
+from turnpack.batching.pieces import image_keys
+from turnpack.values import Batch
+
+if TYPE_CHECKING:
+    from turnpack import Batches
+
+__all__ = ["attention_mask", "host_batches", "to_jax", "to_maxtext"]
+
+
+def to_jax(
+    batch: Batch, sharding: Sharding | None = None, *, image_shapes: Mapping[str, jax.ShapeDtypeStruct] | None = None
+) -> dict[str, jax.Array]:
+    """The Batch as JAX arrays under the same keys, already shifted.
+
+    Args:
+        batch: The rows that this host's devices hold, in order. On one host that is all of them; on several,
+            take it from `host_batches`.
+        sharding: Of the `[rows, width]` arrays. Image arrays have no row axis, and are replicated.
+        image_shapes: A fixed shape and dtype for each of the processor's arrays. They are padded with zeros,
+            or made of zeros in a batch without images, so that one trace serves a whole run.
+
+    >>> from turnpack import Example, collate
+    >>> to_jax(collate([[Example([5, 6, 7], [0, 1, 1])]]))["targets"]
+    Array([[6, 7, 0]], dtype=int32)
+    """
+    if image_shapes:
+        batch = pad_media(batch, {name: (like.shape, like.dtype) for name, like in image_shapes.items()})
+    # On a CPU, JAX may keep an array's own memory, and Grain's workers hand theirs over in shared blocks.
+    batch = {name: np.array(array) for name, array in batch.items()}
+    if not isinstance(sharding, NamedSharding):
+        return jax.device_put(batch, sharding)
+
+    images = image_keys(batch)
+    own, parts = _row_parts(sharding)
+    if images and len(own) < parts:
+        raise ValueError(
+            "Image arrays are replicated, but this host holds only some rows and so only some images. Use a "
+            "sharding that splits rows within each host alone."
+        )
+    layouts = dict.fromkeys(images, sharding.update(spec=PartitionSpec())) | {MEDIA_SIZES: _by_rows(sharding)}
+    return {name: _global(array, layouts.get(name, sharding)) for name, array in batch.items()}
+
+
+def host_batches(batches: "Batches", sharding: NamedSharding) -> "Batches":
+    """The same run, building only the rows that this host's devices hold under `sharding`.
+
+    Args:
+        batches: The whole run, made with the default `rank` and `world_size`.
+        sharding: What `to_jax` will be given.
+    """
+    own, parts = _row_parts(sharding)
+    schedule, rows = batches._schedule, len(batches._own_rows)
+    if rows * schedule.samples_per_row != schedule.global_batch_size:
+        raise ValueError("host_batches chooses this host's rows itself. Give it batches without rank and world_size.")
+    if rows % parts:
+        raise ValueError(f"A step has {rows} rows, but the sharding cuts them into {parts}. Change global_batch_size.")
+    if schedule.width is None and len(own) < parts:
+        raise ValueError("Hosts must agree on the width. Use packing='offline', or 'none' without pad_to_longest.")
+    each = rows // parts
+    return batches._for_rows([part * each + row for part in own for row in range(each)])
+
+
+def attention_mask(segment_ids: jax.Array) -> jax.Array:
+    """bool `[rows, 1, width, width]`: true where a query may see a key, which is earlier in its own example.
+
+    Padding sees padding, so no softmax is over nothing.
+
+    >>> attention_mask(jnp.array([[1, 1, 2]]))[0, 0].astype(int).tolist()
+    [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
+    """
+    return jnp.tril(segment_ids[..., None, :, None] == segment_ids[..., None, None, :])
+
+
+def to_maxtext(batch: Batch, sharding: Sharding | None = None) -> dict[str, jax.Array]:
+    """MaxText's six int32 arrays, already shifted. Weights other than 0 and 1 are refused, and so are images."""
+    if image_keys(batch):
+        raise ValueError("MaxText's six keys have no place for images. Use to_jax.")
+    arrays = {
+        "inputs": batch["tokens"],
+        "inputs_position": batch["position_ids"],
+        "inputs_segmentation": batch["segment_ids"],
+        "targets": batch["targets"],
+        "targets_position": batch["position_ids"],
+        "targets_segmentation": batch["segment_ids"] * trained(batch, "MaxText"),
+    }
+    return to_jax(arrays, sharding)
+
+
+def _by_rows(sharding: NamedSharding) -> NamedSharding:
+    return sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+
+
+def _row_parts(sharding: NamedSharding) -> tuple[list[int], int]:
+    """Which of the equal parts of the row axis this host holds, and how many parts there are."""
+    by_rows, devices = _by_rows(sharding), math.prod(sharding.mesh.axis_sizes)
+    parts = devices // by_rows.shard_shape((devices,))[0]
+    held = by_rows.addressable_devices_indices_map((parts,)).values()
+    return sorted({index[0].start or 0 for index in held if index}), parts
+
+
+def _global(array: NDArray[Any], sharding: NamedSharding) -> jax.Array:
+    own, parts = _row_parts(sharding)
+    if len(array) % len(own):
+        raise ValueError(
+            f"The batch has {len(array)} rows, but this host's devices cut them into {len(own)}. "
+            "Change global_batch_size."
+        )
+    each = len(array) // len(own)
+
+    def shard(index: Any) -> NDArray[Any]:
+        start = own.index((index[0].start or 0) // each) * each
+        return array[(slice(start, start + each), *index[1:])]
+
+    return jax.make_array_from_callback((each * parts, *array.shape[1:]), sharding, shard)

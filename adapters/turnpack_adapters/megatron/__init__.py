@@ -1,0 +1,21 @@
+"""Batches and data providers for Megatron-Bridge and Megatron-LM. Megatron is imported only by what needs it."""
+
+from typing import TYPE_CHECKING
+
+from turnpack_adapters.megatron._batch import packed_seq_params, to_megatron
+from turnpack_adapters.megatron._collate import text_chat_collate_fn
+from turnpack_adapters.megatron._lm import megatron_lm_provider
+
+if TYPE_CHECKING:
+    from turnpack_adapters.megatron._bridge import ChatProvider
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "ChatProvider":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from turnpack_adapters.megatron._bridge import ChatProvider  # a subclass of Bridge's own
+
+        return ChatProvider
+
+
+__all__ = ["ChatProvider", "megatron_lm_provider", "packed_seq_params", "text_chat_collate_fn", "to_megatron"]

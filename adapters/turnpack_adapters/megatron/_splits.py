@@ -1,0 +1,102 @@
+"""What both providers do: from the user's data to a run of train, validation and test batches."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, get_args
+
+import turnpack
+from turnpack.batching.plan import require_geometry
+from turnpack.batching.schedule import Packing
+from turnpack.errors import DataError, require_choice
+
+if TYPE_CHECKING:
+    from turnpack import Batches, Corpus
+
+NAMES = ("train", "validation", "test")
+
+
+@dataclass
+class Splits:
+    """The settings that both providers share; `ChatProvider` describes them. Bridge's are not frozen either."""
+
+    data: Any
+    _: KW_ONLY
+    seq_len: int
+    packing: Packing = "offline"
+    model: str | None = None
+    validation: Any = 0.0
+    test: Any = 0.0
+    seed: int = 0
+    align: int | None = None
+    sequence_parallel: bool = True
+    max_segments: int | None = None
+    chat_options: dict[str, Any] = field(default_factory=dict)
+    prepare_options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_choice("packing", self.packing, get_args(Packing))
+        require_geometry(self.seq_len, 1 if self.align is None else self.align, self.max_segments)
+
+
+def chosen_align(splits: Splits, needed: int) -> int:
+    if splits.align is not None and splits.align % needed:
+        raise ValueError(f"align={splits.align}, but these parallel sizes need a multiple of {needed}.")
+    return splits.align or needed
+
+
+def corpora(splits: Splits, counts: Sequence[int], tokenizer: Callable[[], Any]) -> "list[Corpus | None]":
+    """A corpus for each split that has data, and of which samples are asked for.
+
+    `tokenizer` gives the trainer's, and is called only if that is needed.
+    """
+    parts = dict(zip(NAMES, (splits.data, splits.validation, splits.test), strict=True))
+    shares = {name: part or 0.0 for name, part in parts.items() if name != "train" and _is_share(part)}
+    whole = _prepared(splits, "train", splits.data, tokenizer)
+    held_out = (
+        turnpack.split(whole, **{"validation": 0.0, **shares}, seed=splits.seed) if any(shares.values()) else None
+    )
+
+    def corpus(name: str) -> "Corpus | None":
+        if name != "train" and name not in shares:
+            return _prepared(splits, name, parts[name], tokenizer)
+        if shares.get(name) == 0:
+            return None
+        part: Corpus = getattr(held_out, name) if held_out else whole
+        if not len(part):
+            text = f"None of the {len(whole)} examples fell into the {name} split. Give it a larger share."
+            raise DataError(text, reason="no examples")
+        return part
+
+    return [corpus(name) if count else None for name, count in zip(NAMES, counts, strict=True)]
+
+
+def run(splits: Splits, corpus: "Corpus", samples: int, align: int, **options: Any) -> "Batches":
+    """`corpus`, repeated to `samples`. The order of the samples does not depend on the batch sizes in `options`."""
+    shared = {name: getattr(splits, name) for name in ("seq_len", "packing", "seed", "max_segments")}
+    return turnpack.batches(corpus, samples=samples, align=align, **shared | options)
+
+
+def _is_share(part: Any) -> bool:
+    return part is None or isinstance(part, int | float)
+
+
+def _prepared(splits: Splits, name: str, data: Any, tokenizer: Callable[[], Any]) -> "Corpus":
+    if isinstance(data, turnpack.Corpus):
+        return data
+    options = {"data": data, "max_len": splits.seq_len, **splits.prepare_options}
+    if options.get("out") is not None:
+        options["out"] = os.path.join(options["out"], name)
+    if name != "train":
+        options.pop("split", None)  # or the training split would be evaluated on
+        if isinstance(data, Mapping):
+            options |= {"data": splits.data, **data}
+    return turnpack.prepare(chat=_chat_format(splits, tokenizer), **options)
+
+
+def _chat_format(splits: Splits, tokenizer: Callable[[], Any]) -> "turnpack.ChatFormat":
+    if splits.model is not None:
+        return turnpack.ChatFormat.from_pretrained(splits.model, **splits.chat_options)
+    if (found := tokenizer()) is None:
+        raise ValueError("The trainer has no tokenizer. Name one with model=, or give a Corpus as the data.")
+    return turnpack.ChatFormat(found, **splits.chat_options)

@@ -1,0 +1,105 @@
+"""Batches for a PyTorch training loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from turnpack.values import Batch
+from turnpack_adapters._tensors import Device, as_batch, tensors
+
+if TYPE_CHECKING:
+    from turnpack.batching.iterator import BatchIterator
+
+__all__ = ["Prefetcher", "to_torch"]
+
+
+def to_torch(batch: Batch, device: Device = None) -> dict[str, torch.Tensor]:
+    """The Batch as tensors under the same keys, already shifted, with int64 ids.
+
+    A copy to CUDA starts from pinned memory and does not block.
+
+    >>> from turnpack import Example, collate
+    >>> to_torch(collate([[Example([5, 6, 7], [0, 1, 1])]]))["targets"]
+    tensor([[6, 7, 0]])
+    """
+    return tensors(as_batch(batch), device)
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """What came of fetching a batch early, and where the iterator stood before that."""
+
+    state: dict[str, Any]
+    step: int
+    value: Any = None
+    error: Exception | None = None
+
+
+class Prefetcher(Iterator[Any]):
+    """Copies the next batch to the device, on a CUDA stream of its own, while this one is trained on.
+
+    Its state counts only the batches handed out, and is that of the iterator in every other way.
+
+    Args:
+        iterator: What `Batches.iterate` gives.
+        device: Where the tensors go.
+        convert: Called as `convert(batch, device=device)`: `to_torch`, `to_hf`, `to_megatron` or your own.
+    """
+
+    def __init__(self, iterator: "BatchIterator", device: Device, *, convert: Callable[..., Any] = to_torch) -> None:
+        if not hasattr(iterator, "get_state"):
+            raise TypeError(f"Prefetcher takes what batches.iterate() gives, but got a {type(iterator).__name__}.")
+        self._iterator, self._device, self._convert = iterator, device, convert
+        on_cuda = device is not None and torch.device(device).type == "cuda"
+        self._stream = torch.cuda.Stream(device) if on_cuda else None
+        self._ahead: _Ahead | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of the batch that comes next."""
+        return self._ahead.step if self._ahead else self._iterator.step
+
+    def __next__(self) -> Any:
+        ready = self._ahead or self._fetch()
+        if ready.error is not None:
+            self.set_state(ready.state)
+            raise ready.error
+        if self._stream is not None:
+            consumer = torch.cuda.current_stream(self._device)
+            consumer.wait_stream(self._stream)
+            for leaf in _cuda_tensors(ready.value):
+                leaf.record_stream(consumer)  # or the next copy could reuse its memory during the step
+        self._ahead = self._fetch()
+        return ready.value
+
+    def get_state(self) -> dict[str, Any]:
+        return dict(self._ahead.state) if self._ahead else self._iterator.get_state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._iterator.set_state(state)
+        self._ahead = None
+
+    def close(self) -> None:
+        self._iterator.close()
+
+    def _fetch(self) -> _Ahead:
+        state, step = self._iterator.get_state(), self._iterator.step
+        try:
+            batch = next(self._iterator)
+            with torch.cuda.stream(self._stream):
+                return _Ahead(state, step, self._convert(batch, device=self._device))
+        except Exception as error:  # raised when its batch is asked for, as is the end of the run
+            return _Ahead(state, step, error=error)
+
+
+def _cuda_tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _cuda_tensors(inner)
+    elif isinstance(value, torch.Tensor) and value.is_cuda:
+        yield value

@@ -1,0 +1,33 @@
+"""A Batch's loss weights, for trainers that know only trained and untrained."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnpack.values import Batch, Ints
+
+IGNORED = -100
+
+
+def trained(batch: Batch, trainer: str) -> NDArray[np.bool_]:
+    """Which targets are trained. Refuses other weights than 0 and 1, which `trainer` would ignore."""
+    weights = batch["loss_weights"]
+    odd = np.argwhere((weights != 0) & (weights != 1))
+    if len(odd):
+        row, column = odd[0]
+        raise ValueError(
+            f"Row {row}, segment {batch['segment_ids'][row, column]} has the loss weight {weights[row, column]:g}, "
+            f"but {trainer} knows only 0 and 1. Remove the messages' `weight`, or multiply the loss on `targets` "
+            "by `loss_weights` yourself."
+        )
+    return weights == 1
+
+
+def unshifted_labels(batch: Batch, trainer: str) -> Ints:
+    """The tokens whose prediction is trained, in their own places, and -100 elsewhere.
+
+    >>> from turnpack import Example, collate
+    >>> unshifted_labels(collate([[Example([5, 6, 7], [0, 0, 1]), Example([8, 9], [1, 1])]]), "transformers")
+    array([[-100, -100,    7, -100,    9]], dtype=int32)
+    """
+    shifted = np.where(trained(batch, trainer), batch["targets"], IGNORED)
+    return np.roll(shifted, 1, axis=1)  # what wraps around is a row's last slot, which is never trained
