@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import xxhash
 
 from turnpack.errors import DataError
+from turnpack.rows.cells import is_image
 from turnpack.rows.limits import wrong_type
 from turnpack.values import Origin
 
@@ -69,7 +70,7 @@ class Objects:
 
     def __getitem__(self, index: int) -> Any:
         if isinstance(row := self.rows[index], DataError):
-            raise DataError(row.args[0], reason=row.reason)
+            raise DataError(row.args[0], reason=row.reason, index=row.index, origin=row.origin)
         return row
 
     def digest(self) -> bytes:
@@ -92,6 +93,6 @@ def _rough_size(value: Any, depth: int = 0) -> int:
     if isinstance(value, dict | list) and depth < 5:
         items = value.values() if isinstance(value, dict) else value
         return 1 + sum(_rough_size(item, depth + 1) for item in itertools.islice(items, 16 if depth > 2 else 256))
-    if type(value).__module__.startswith("PIL."):
+    if is_image(value):
         return 1 + 3 * value.width * value.height
     return 1 + len(value) if isinstance(value, str | bytes) else 1

@@ -1,7 +1,7 @@
 """Pairs a row's images with their places in its messages, and says which files and URLs may be read."""
 
 import base64
-import binascii
+import http.client
 import io
 import os
 import re
@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from turnpack.errors import DataError
-from turnpack.rows.limits import MAX_IMAGE_PIXELS, MAX_ROW_BYTES, wrong_type
-from turnpack.rows.shapes import as_list, is_blank
+from turnpack.rows.cells import as_list, is_blank, is_image, is_list
+from turnpack.rows.limits import MAX_IMAGE_PIXELS, MAX_MESSAGES, MAX_ROW_BYTES, wrong_type
 from turnpack.values import Picture
 
 if TYPE_CHECKING:
     import PIL.Image
 
 _TAG = "<image>"  # how data sets mark an image's place in their text
+_JSON_LIST = re.compile(r'\s*\[\s*["{\]]')
 _FETCH_SECONDS = 30
 
 
@@ -35,9 +36,9 @@ class Access:
 
 def attach_images(messages: list[dict[str, Any]], cells: dict[str, Any], access: Access) -> None:
     """Gives every image part of `messages` its Picture, using up the row's `image` or `images` column."""
-    given = _take_column(cells)
-    if given and not _image_parts(messages):
+    if ("image" in cells or "images" in cells) and not _image_parts(messages):
         _mark_places(messages)
+    given = _take_column(cells)
     parts = _image_parts(messages)
     waiting = [part for _, part in parts if part["image"] is None]
     indices = [part["index"] for part in waiting]
@@ -46,7 +47,7 @@ def attach_images(messages: list[dict[str, Any]], cells: dict[str, Any], access:
     if len(waiting) != len(given):
         raise DataError(
             f"The row has {len(given)} image(s) in its column and {len(waiting)} placeholder(s) for them. "
-            f'Write one {_TAG} or one {{"type": "image"}} part for each.',
+            f'Write one {_TAG} or one {{"type": "image"}} part for each, or rename a column that holds no images.',
             reason="image count",
         )
     for part, picture in zip(waiting, given, strict=True):
@@ -63,7 +64,7 @@ def attach_images(messages: list[dict[str, Any]], cells: dict[str, Any], access:
 def open_image(picture: Picture) -> "PIL.Image.Image":
     """The decoded image: upright, and in RGB."""
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise ImportError("Images need Pillow. Install turnpack with its `images` extra.") from None
 
@@ -77,19 +78,16 @@ def open_image(picture: Picture) -> "PIL.Image.Image":
     except FileNotFoundError:
         raise _missing(name) from None
     except (OSError, ValueError, SyntaxError) as error:
-        why = "it is in no known image format" if isinstance(error, Image.UnidentifiedImageError) else error
+        why = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"The image {name} cannot be read: {why}. Replace it.", reason="broken image") from None
-    text = f"The image {name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
-    raise DataError(text, reason="huge image")
+    raise _too_many_pixels(name)
 
 
 def _take_column(cells: dict[str, Any]) -> list[Any]:
     pictures = []
     for cell in (cells.pop(name, None) for name in ("image", "images")):
         if not is_blank(cell):
-            several = (
-                cell[:1] == "[" if isinstance(cell, str) else isinstance(cell, list | tuple) or hasattr(cell, "ndim")
-            )
+            several = _JSON_LIST.match(cell) if isinstance(cell, str) else is_list(cell)
             pictures += as_list(cell, "The column of images") if several else [cell]
     return pictures
 
@@ -109,7 +107,9 @@ def _mark_places(messages: list[dict[str, Any]]) -> None:
     for message in messages:
         content = message["content"]
         texts = [content] if isinstance(content, str) else [part["text"] for part in content]
-        if message["role"] == "user" and any(_TAG in text for text in texts):
+        if message["role"] == "user" and (tags := sum(text.count(_TAG) for text in texts)):
+            if tags > MAX_MESSAGES // 2:
+                raise DataError(f"A message has {tags:,} {_TAG} tags. Split the row.", reason="too large")
             pieces = (piece for text in texts for piece in re.split(rf"(\n?{_TAG}\n?)", text) if piece)
             message["content"] = [
                 {"type": "image", "image": None, "index": None} if _TAG in piece else {"type": "text", "text": piece}
@@ -122,16 +122,17 @@ def _picture(value: Any, access: Access) -> Picture:
         value = next((value[key] for key in ("bytes", "path", "url") if value.get(key) is not None), None)
     if isinstance(value, bytes | bytearray):
         return _within_limit(bytes(value))
-    if type(value).__module__.startswith("PIL."):
-        return _encoded(value)
+    if is_image(value):
+        return _within_limit(_encoded(value))
     if not isinstance(value, str | Path):
         raise wrong_type("The image", value, "a path, bytes or a PIL image")
     location = str(value)
     if location.startswith("data:"):
         try:
-            return _within_limit(base64.b64decode(location.partition(",")[2]))
-        except (binascii.Error, ValueError):
+            data = base64.b64decode(location.partition(",")[2])
+        except ValueError:
             raise DataError("The image's data URL is not base64. Encode it again.", reason="broken image") from None
+        return _within_limit(data)
     if location.lower().startswith(("http://", "https://")):
         return _fetched(location, access)
     return _local(urllib.parse.unquote(location[7:]) if location.startswith("file://") else location, access)
@@ -141,8 +142,7 @@ def _encoded(image: Any) -> bytes:
     from PIL import ImageOps
 
     if image.width * image.height > MAX_IMAGE_PIXELS:
-        text = f"The image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
-        raise DataError(text, reason="huge image")
+        raise _too_many_pixels(f"of {image.width}x{image.height}")
     try:
         ImageOps.exif_transpose(image).convert("RGB").save(buffer := io.BytesIO(), "PNG", compress_level=1)
     except (OSError, ValueError) as error:
@@ -152,7 +152,7 @@ def _encoded(image: Any) -> bytes:
 
 def _local(location: str, access: Access) -> str:
     try:
-        folder = Path(access.folder).resolve()
+        folder = Path(access.folder).expanduser().resolve()
         path = (folder / location).resolve()
         inside, exists = path.is_relative_to(folder), path.is_file()
     except (OSError, ValueError, RuntimeError):
@@ -173,7 +173,7 @@ def _fetched(url: str, access: Access) -> bytes:
     try:
         with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
             data = response.read(MAX_ROW_BYTES + 1)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise DataError(f"Fetching {url!r:.200} failed: {error}. Check the URL.", reason="missing image") from None
     return _within_limit(data)
 
@@ -183,6 +183,11 @@ def _within_limit(data: bytes) -> bytes:
         text = f"The image is larger than the limit of {MAX_ROW_BYTES >> 20} MiB. Scale it down."
         raise DataError(text, reason="huge image")
     return data
+
+
+def _too_many_pixels(name: str) -> DataError:
+    text = f"The image {name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
+    return DataError(text, reason="huge image")
 
 
 def _missing(name: str) -> DataError:

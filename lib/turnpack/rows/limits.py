@@ -1,7 +1,9 @@
 """The most that one row may hold, and JSON values that are checked against it."""
 
+import itertools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,10 @@ MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 MAX_IMAGE_PIXELS = 64_000_000
 
+_JSON_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[,\[{]')
+_MAX_MARKS = 3 * MAX_VALUES  # a value brings at most its key, itself and a comma
+_NESTING = (dict, list, tuple)
+
 
 def too_large() -> DataError:
     text = f"The row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB. Split it, or write one row a line."
@@ -24,19 +30,49 @@ def too_deep() -> DataError:
     return DataError(f"The row nests deeper than the limit of {MAX_DEPTH}. Flatten it.", reason="too deep")
 
 
+def too_many_values(what: str) -> DataError:
+    return DataError(f"{what} holds more than the limit of {MAX_VALUES:,} values. Shorten it.", reason="too large")
+
+
+def check_json_size(text: str, what: str) -> None:
+    """Refuses, before it is parsed, JSON whose tiny values would take many times its size in memory."""
+    if len(text) > _MAX_MARKS and next(itertools.islice(_JSON_MARK.finditer(text), _MAX_MARKS, None), 0):
+        raise too_many_values(what)
+
+
+def check_depth(values: Iterable[Any]) -> None:
+    """Goes level by level, so that a value that holds itself, or one list many times, is no trouble."""
+    for _ in range(MAX_DEPTH + 1):
+        level = {id(value): value for value in values if isinstance(value, _NESTING)}.values()
+        if not level:
+            return
+        values = itertools.chain.from_iterable(value.values() if isinstance(value, dict) else value for value in level)
+    raise too_deep()
+
+
 def parse_json(text: str, what: str) -> Any:
+    if len(text) > _MAX_MARKS:
+        if len(text) > MAX_ROW_BYTES:
+            raise too_large()
+        check_json_size(text, what)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 20, 0) : error.pos + 20]
-        raise DataError(
-            f"{what} is not valid JSON: {error.msg} at character {error.pos + 1}, near {near!r}. Correct it.",
-            reason="invalid JSON",
-        ) from None
+        why = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}, near {near!r}"
+        raise DataError(f"{what} is not valid JSON: {why}. Correct it.", reason="invalid JSON") from None
     except RecursionError:
         raise too_deep() from None
     except ValueError:
-        raise DataError(f"{what} holds a number with too many digits. Quote it.", reason="invalid JSON") from None
+        raise _long_number(what) from None
+
+
+def _long_number(what: str) -> DataError:
+    return DataError(f"{what} holds a number with too many digits. Quote it.", reason="invalid JSON")
+
+
+def not_utf8(byte: int) -> DataError:
+    return DataError(f"Found the byte {byte:#04x}, which is not UTF-8. Save the file as UTF-8.", reason="not UTF-8")
 
 
 def checked_text(text: str) -> str:
@@ -64,13 +100,15 @@ def json_value(value: object, what: str) -> Any:
         values += 1
         if depth > MAX_DEPTH:
             raise too_deep()
-        if values > MAX_VALUES:
-            raise DataError(f"{what} holds over {MAX_VALUES:,} values. Shorten it.", reason="too large")
+        if values + (item.size if isinstance(item, np.ndarray) else 0) > MAX_VALUES:
+            raise too_many_values(what)
         if isinstance(item, str):
             characters += len(item)
             if characters > MAX_ROW_BYTES:
                 raise too_large()
             return checked_text(str.__str__(item))
+        if type(item) is int and item.bit_length() > 14_000:  # Python refuses to print it
+            raise _long_number(what)
         if item is None or type(item) in (bool, int, float):
             return item
         if isinstance(item, Mapping) and all(isinstance(key, str | int) for key in item):
@@ -86,5 +124,17 @@ def json_value(value: object, what: str) -> Any:
 
 def wrong_type(what: str, value: object, wanted: str) -> DataError:
     found = "null" if value is None else f"of type {type(value).__name__}"
-    shown = f" ({value!r:.60})" if isinstance(value, str | float) else ""
+    shown = f" ({brief(value)})" if isinstance(value, str | float) else ""
     return DataError(f"{what} is {found}{shown}. Make it {wanted}.", reason="wrong type")
+
+
+def brief(value: object) -> str:
+    """A name or a value for an error message, however long it is."""
+    if isinstance(value, str):
+        return repr(value[:60] + "..." * (len(value) > 60))
+    short = value is None or isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 200)
+    return str(value) if short else f"<{type(value).__name__}>"
+
+
+def listed(names: Iterable[object]) -> str:
+    return ", ".join(map(brief, itertools.islice(names, 20))) or "none"

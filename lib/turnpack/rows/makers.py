@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from turnpack.errors import DataError, require_choice
-from turnpack.rows.limits import parse_json, wrong_type
-from turnpack.rows.shapes import COLUMNS
+from turnpack.rows.cells import as_text, decoded, is_blank
+from turnpack.rows.limits import listed, wrong_type
+from turnpack.rows.renaming import renamed
 
 Row: TypeAlias = Mapping[str, Any]
 Maker: TypeAlias = Callable[[Any], Row | None]
@@ -26,22 +27,23 @@ class Reshape:
     def __post_init__(self) -> None:
         if self.maker is not None and not callable(self.maker):
             require_choice("maker", self.maker, _NAMED)
-        if self.columns is not None and not isinstance(self.columns, Mapping):
-            raise ValueError("columns= must be a dict, such as {'question': 'my_q', 'answer': 'my_a'}.")
+        columns = self.columns or {}
+        if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in (*columns, *columns.values())):
+            raise ValueError("columns= must be a dict of names, such as {'question': 'my_q', 'answer': 'my_a'}.")
 
     def __call__(self, row: Row) -> Row | None:
         if self.columns:
-            row = _renamed(row, self.columns)
+            row = renamed(row, self.columns, choose_shape=self.maker is None)
         if self.maker is None:
             return row
         try:
-            made = self.maker(row) if callable(self.maker) else _NAMED[self.maker].make(_Cells(row))
+            made = self.maker(dict(row)) if callable(self.maker) else _NAMED[self.maker].make(_Cells(row))
         except DataError:
             raise
-        except (LookupError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError) as error:
             raise DataError(
                 f"The maker {getattr(self.maker, '__name__', self.maker)} failed with {error!r} on a row with "
-                f"the columns {list(row)}. Check that it suits this data.",
+                f"the columns {listed(row)}. Check that it suits this data.",
                 reason="maker failed",
             ) from error
         if made is not None and not isinstance(made, Mapping):
@@ -49,38 +51,34 @@ class Reshape:
         return made
 
 
-def default_data(maker: str | Maker | None) -> tuple[str, str | None, str]:
-    """The Hub name, config and split that a named maker reads when no data is given."""
+def with_defaults(
+    maker: str | Maker | None, data: Any, config: str | None, split: str | None
+) -> tuple[Any, str | None, str | None]:
+    """Fills in a named maker's own Hub data set, and that data set's config and split."""
     named = _NAMED.get(maker) if isinstance(maker, str) else None
-    if named is None or named.data is None:
+    if named and named.data and (data is None or (isinstance(data, str) and data == named.data)):
+        return named.data, config or named.config, split or named.split
+    if data is None:
         having = ", ".join(name for name, entry in _NAMED.items() if entry.data)
         raise ValueError(f"No data was given. Only these makers have a data set of their own: {having}.")
-    return named.data, named.config, named.split
-
-
-def _renamed(row: Row, columns: Mapping[str, str]) -> Row:
-    present = {str(name).lower(): name for name in row}
-    renames = {}
-    for ours, theirs in columns.items():
-        if theirs.lower() in COLUMNS and ours.lower() not in COLUMNS:  # can only be meant the other way round
-            ours, theirs = theirs, ours
-        if theirs.lower() not in present:
-            raise DataError(
-                f"columns= names {theirs!r}, but the row has {list(row)}. Correct the name.", reason="missing column"
-            )
-        renames[ours] = theirs if theirs in row else present[theirs.lower()]
-    others = {name: cell for name, cell in row.items() if name not in renames.values()}
-    return others | {ours: row[theirs] for ours, theirs in renames.items()}
+    return data, config, split
 
 
 class _Cells(dict[str, Any]):
     """A row for a named maker: letter case in names does not matter, and what is used up is not kept."""
 
     def take(self, name: str) -> Any:
-        key = next((key for key in self if str(key).lower() == name), name)
-        if self.get(key) is None:
-            raise KeyError(name)
+        key = next((key for key in self if str(key).strip().lower() == name), name)
+        if is_blank(self.get(key)):
+            raise DataError(
+                f"The maker needs `{name}`, which is empty or missing. Fill it, or name your column with "
+                f"columns={{{name!r}: ...}}. The row's other columns are: {listed(self)}.",
+                reason="missing column",
+            )
         return self.pop(key)
+
+    def text(self, name: str) -> str:
+        return as_text(self.take(name), f"`{name}`")
 
 
 def _exchange(row: _Cells, question: Any, answer: Any, **more: Any) -> Row:
@@ -92,34 +90,34 @@ def _shown(pictures: list[Any], question: str) -> list[dict[str, Any]]:
 
 
 def _squad(row: _Cells) -> Row:
-    given = row.take("answers")
-    given = parse_json(given, "`answers`") if isinstance(given, str) else given
-    answers = list(given["text"]) if isinstance(given, Mapping) else [answer["text"] for answer in given]
+    given = decoded(row.take("answers"), "`answers`")
+    texts = given["text"] if isinstance(given, Mapping) else [answer["text"] for answer in given]
+    answers = [texts] if isinstance(texts, str) else list(texts)
     if not answers:
         raise DataError("The question has no answer. Leave such rows out.", reason="no answer")
     row["original_answers"] = answers
-    return _exchange(row, f"Context: {row.take('context')} Question: {row.take('question')} Answer:", answers[0])
+    return _exchange(row, f"Context: {row.text('context')} Question: {row.text('question')} Answer:", answers[0])
 
 
 def _gsm8k(row: _Cells) -> Row:
-    answer = str(row.take("answer"))
+    answer = row.text("answer")
     row["original_answers"] = [answer.rpartition("####")[2].strip()]
-    return _exchange(row, f"Question: {row.take('question')} Answer:", answer)
+    return _exchange(row, f"Question: {row.text('question')} Answer:", answer)
 
 
 def _openmath(row: _Cells) -> Row:
-    row["original_answers"] = [str(row.take("expected_answer"))]
-    return _exchange(row, f"Problem: {row.take('problem')} Solution:", row.take("generated_solution"))
+    row["original_answers"] = [row.text("expected_answer")]
+    return _exchange(row, f"Problem: {row.text('problem')} Solution:", row.text("generated_solution"))
 
 
 def _openmath_thinking(row: _Cells) -> Row:
     """The solution up to its last box is the reasoning, and the expected answer is the reply."""
-    solution, answer = row.take("generated_solution"), str(row.take("expected_answer"))
+    solution, answer = row.text("generated_solution"), row.text("expected_answer")
     last = solution.rfind(_BOX)
     if last >= 0 and _box_end(solution, last) is not None:
         solution = solution[:last].rstrip().removesuffix("$")
     row["original_answers"] = [answer]
-    return _exchange(row, row.take("problem"), f"#### {answer}", reasoning_content=_unboxed(solution.rstrip()))
+    return _exchange(row, row.text("problem"), f"#### {answer}", reasoning_content=_unboxed(solution.rstrip()))
 
 
 def _box_end(text: str, start: int) -> int | None:
@@ -132,7 +130,8 @@ def _box_end(text: str, start: int) -> int | None:
 
 
 def _unboxed(text: str) -> str:
-    kept, at = [], 0
+    kept: list[str] = []
+    at = 0
     while (start := text.find(_BOX, at)) >= 0 and (end := _box_end(text, start)) is not None:
         kept += text[at:start], text[start + len(_BOX) : end]
         at = end + 1
@@ -140,11 +139,11 @@ def _unboxed(text: str) -> str:
 
 
 def _rdr(row: _Cells) -> Row:
-    return _exchange(row, _shown([row.take("image")], _DESCRIBE), row.take("text"))
+    return _exchange(row, _shown([row.take("image")], _DESCRIBE), row.text("text"))
 
 
 def _cord(row: _Cells) -> Row:
-    truth = parse_json(row.take("ground_truth"), "`ground_truth`")
+    truth = decoded(row.take("ground_truth"), "`ground_truth`")
     parse = truth["gt_parses"][0] if "gt_parses" in truth else truth["gt_parse"]
     return _exchange(row, _shown([row.take("image")], _DESCRIBE), _markup(parse))
 
@@ -163,7 +162,7 @@ def _markup(value: Any) -> str:
 
 
 def _medpix(row: _Cells) -> Row:
-    return _exchange(row, _shown([row.take("image_id")], row.take("question")), row.take("answer"))
+    return _exchange(row, _shown([row.take("image_id")], row.text("question")), row.text("answer"))
 
 
 def _raven(row: _Cells) -> Row | None:

@@ -7,14 +7,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast, get_args
 
 from turnpack.errors import DataError, OnError, require_choice
+from turnpack.rows.beside import BESIDE, refuse_beside_text, take_beside
 from turnpack.rows.images import Access, attach_images
-from turnpack.rows.limits import checked_text, json_value, parse_json, wrong_type
-from turnpack.rows.messages import ROLES, normalize_messages, normalize_tools
-from turnpack.rows.shapes import fold_names, is_blank, take_turns
+from turnpack.rows.limits import check_depth, wrong_type
+from turnpack.rows.messages import ROLES, normalize_messages
+from turnpack.rows.shapes import fold_names, take_turns
 from turnpack.values import ORIGIN, Conversation, Origin
 
-_BESIDE_MESSAGES = frozenset({"system", "system_prompt", "tools", "functions", "chat_template_kwargs"})
-_UNSUPPORTED = frozenset({"video", "videos", "audio", "audios"})
+_SCALARS = frozenset({str, int, float, bool, type(None), Origin})
 
 
 class PlacedRow(dict[str, Any]):
@@ -49,15 +49,18 @@ class Normalize:
 
     def __post_init__(self) -> None:
         require_choice("on_error", self.on_error, get_args(OnError))
+        if not isinstance(self.roles or {}, Mapping) or not all(isinstance(name, str) for name in self.roles or ()):
+            raise ValueError("roles= must be a dict from your names to roles, such as {'narrator': 'system'}.")
         for name, role in (self.roles or {}).items():
             require_choice(f"roles[{name!r}]", role, ("system", "user", "assistant", "tool"))
 
     def __call__(self, row: Mapping[str, Any]) -> Conversation | None:
-        origin = row.origin if isinstance(row, PlacedRow) else origin_in(row)
+        origin = origin_in(row)
         try:
             conversation = self._apply(row, origin.file if origin else None)
         except DataError as error:
-            return error.at(origin).handle(self.on_error)
+            error.at(origin).handle(self.on_error)
+            return None
         return conversation if origin is None else cast(Conversation, {**conversation, ORIGIN: origin})
 
     @functools.cached_property
@@ -69,23 +72,21 @@ class Normalize:
             raise wrong_type("The row", row, 'an object such as {"messages": [...]}')
         cells = fold_names(row)
         turns = take_turns(cells)
-        if cells and not _UNSUPPORTED.isdisjoint(cells):
-            _refuse_other_media(cells)
-        has_images = "image" in cells or "images" in cells
+        if cells and not _SCALARS.issuperset(map(type, cells.values())):
+            check_depth(cell for name, cell in cells.items() if name != "tools")
         if isinstance(turns, dict):
-            if has_images and not all(_is_empty(cells.get(name)) for name in ("image", "images")):
-                text = "The row has images but no messages to place them in. Use `messages`, or a maker."
-                raise DataError(text, reason="image count")
+            refuse_beside_text(cells)
             return cast(Conversation, turns | cells)
 
         messages, has_parts = normalize_messages(turns, self._roles)
-        if has_parts or has_images:
-            folder = self.media_folder or os.path.dirname(file or "")
+        if cells and not BESIDE.isdisjoint(cells):
+            messages = take_beside(cells, messages)
+        if has_parts or "image" in cells or "images" in cells:
+            origin = origin_in(row)  # the rows of a chain know their file, and its blocks do not
+            folder = self.media_folder or os.path.dirname(file or (origin and origin.file) or "")
             attach_images(messages, cells, Access(folder, self.allow_urls, self.allow_any_path))
-        if not _BESIDE_MESSAGES.isdisjoint(cells):
-            messages = _take_system(cells, messages) + messages
-            cells = _take_settings(cells) | cells
-        return cast(Conversation, {"messages": messages} | cells | {"messages": messages})
+        conversation: Any = {"messages": messages, **cells}
+        return conversation
 
 
 _TRUSTING = Normalize(allow_any_path=True)
@@ -97,40 +98,7 @@ def renormalize(conversation: Mapping[str, Any]) -> Conversation:
 
 
 def origin_in(conversation: object) -> Origin | None:
+    if isinstance(conversation, PlacedRow):
+        return conversation.origin
     origin = conversation.get(ORIGIN) if isinstance(conversation, Mapping) else None
     return origin if isinstance(origin, Origin) else None
-
-
-def _is_empty(cell: object) -> bool:
-    return is_blank(cell) or (isinstance(cell, list | tuple) and not cell)
-
-
-def _refuse_other_media(cells: Mapping[str, Any]) -> None:
-    for name in sorted(_UNSUPPORTED.intersection(cells)):
-        if not _is_empty(cells[name]):
-            text = f"The row has `{name}`. Only text and images can be trained on; remove the column or the row."
-            raise DataError(text, reason="unsupported part")
-
-
-def _take_system(cells: dict[str, Any], messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A system prompt that stands in a column, unless the messages begin with their own."""
-    for name in ("system", "system_prompt"):
-        if messages[0]["role"] != "system" and not is_blank(prompt := cells.get(name)):
-            if not isinstance(prompt, str):
-                raise wrong_type(f"`{name}`", prompt, "a string")
-            return [{"role": "system", "content": checked_text(str.__str__(cells.pop(name)))}]
-    return []
-
-
-def _take_settings(cells: dict[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for name in ("functions", "tools"):
-        if not is_blank(given := cells.pop(name, None)) and (tools := normalize_tools(given, f"`{name}`")):
-            settings["tools"] = tools
-    what = "`chat_template_kwargs`"
-    if not is_blank(given := cells.pop("chat_template_kwargs", None)):
-        kwargs = json_value(parse_json(given, what) if isinstance(given, str) else given, what)
-        if not isinstance(kwargs, dict) or not all(isinstance(key, str) for key in kwargs):
-            raise wrong_type(what, kwargs, "an object")
-        settings["chat_template_kwargs"] = kwargs
-    return settings

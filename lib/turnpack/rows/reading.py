@@ -8,14 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
-
 from turnpack.errors import DataError
+from turnpack.rows import hub
 from turnpack.rows.blocks import Block, object_blocks
-from turnpack.rows.files import File, find_files, is_hub_name
-from turnpack.rows.makers import Maker, default_data
+from turnpack.rows.files import File, local_stamp
+from turnpack.rows.finding import find_files
+from turnpack.rows.makers import Maker, with_defaults
 from turnpack.rows.shapes import COLUMNS
-from turnpack.rows.tables import dataset_blocks, frame_rows, without_nulls
 
 DROPPED_BY_USER = "dropped by a step"
 
@@ -48,29 +47,29 @@ def open_rows(
     maker: str | Maker | None = None,
     columns: Mapping[str, str] | None = None,
 ) -> Reader:
-    if data is None:
-        data, default_config, default_split = default_data(maker)
-        config, split = config or default_config, split or default_split
+    """The arguments are `source`'s. No row is read yet."""
+    data, config, split = with_defaults(maker, data, config, split)
     expected = {name.lower() for pair in (columns or {}).items() for name in pair} | COLUMNS
 
     if isinstance(data, str | os.PathLike):
         location = os.fspath(data)
-        if config or revision or (isinstance(data, str) and is_hub_name(location)):
-            return _open_dataset(_from_hub(location, config, revision, split), split=None)
-        if _was_saved_to_disk(location):
-            import datasets
-
-            return _open_dataset(datasets.load_from_disk(location), split)
-        return _open_files(find_files(location, split), expected)
+        if hub.was_saved_to_disk(location) and not (config or revision):
+            return _open_dataset(hub.load_saved(location), split)
+        if config or revision or hub.has_card(location) or (isinstance(data, str) and hub.is_name(location)):
+            found = hub.load(location, config, revision, split)
+            return _open_files(found, expected) if isinstance(found, list) else _open_dataset(found, split=None)
+        return _open_files(find_files([location], split), expected)
     if config or revision:
         raise ValueError("config= and revision= choose among Hub data, so `data` must be a Hub name.")
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        return _open_files([file for item in data for file in find_files(os.fspath(item), split)], expected)
+        return _open_files(find_files([os.fspath(item) for item in data], split), expected)
     if is_instance(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return _open_dataset(data, split)
     if split not in (None, "train"):
         raise ValueError(f"split={split!r} was given, but a {type(data).__name__} has no splits.")
     if is_instance(data, "pandas", "DataFrame"):
+        from turnpack.rows.tables import frame_rows
+
         return Reader(lambda _: object_blocks(frame_rows(data)))
     if is_instance(data, "grain", "MapDataset"):  # by index, as Grain's iterator passes over dropped rows
         return Reader(lambda _: object_blocks(_elements(data)))
@@ -102,37 +101,16 @@ def _open_files(files: list[File], expected: Collection[str]) -> Reader:
     return Reader(lambda lazy: (block for file in files for block in file.blocks(expected, lazy)), stamp)
 
 
-def _was_saved_to_disk(location: str) -> bool:
-    fs, path = fsspec.url_to_fs(location)
-    return fs.isdir(path) and any(fs.isfile(f"{path}/{name}") for name in ("state.json", "dataset_dict.json"))
-
-
-def _from_hub(name: str, config: str | None, revision: str | None, split: str | None) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, config, revision=revision, split=split)
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f"{name} is no local file, and loading it as a Hub data set failed: {error} "
-            "Check the name, config= and split=.",
-            reason="no such data set",
-        ) from error
-
-
 def _open_dataset(data: Any, split: str | None) -> Reader:
+    from turnpack.rows.tables import dataset_blocks, iterable_blocks
+
     if isinstance(data, dict):
-        name = split or (next(iter(data)) if len(data) == 1 else "train")
-        if name not in data:
-            found = ", ".join(map(repr, data))
-            raise DataError(f"There is no split {name!r}. Set split= to one of {found}.", reason="no such split")
-        data = data[name]
+        data = data[hub.choose_split(data, split)]
     elif split not in (None, "train", str(data.split)):
         raise ValueError(f"split={split!r} was given, but this Dataset is a single split already.")
     if is_instance(data, "datasets", "IterableDataset"):
-        return Reader(lambda _: object_blocks(map(without_nulls, data.with_format(None))))
-    local = fsspec.filesystem("file")
-    stamps = [File(local, entry["filename"], "").stamp() for entry in data.cache_files]
+        return Reader(lambda _: iterable_blocks(data))
+    stamps = [local_stamp(entry["filename"]) for entry in data.cache_files]
     known = stamps and data.format["type"] != "custom"
     stamp = "\n".join([data._fingerprint, *stamps]) if known else None
     return Reader(functools.partial(dataset_blocks, data), stamp)

@@ -1,154 +1,195 @@
 """Recognises a row's shape by its columns, and takes the columns that it uses out of the row."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from turnpack.errors import DataError
-from turnpack.rows.limits import checked_text, parse_json, wrong_type
+from turnpack.rows.cells import as_list, as_text, is_blank, is_empty, is_list, respelled, spellings
+from turnpack.rows.limits import MAX_ROW_BYTES, brief, listed, parse_json, too_large, wrong_type
+from turnpack.rows.messages import Context, check_count
 
-_LISTS = ("messages", "conversations", "conversation")
-_EXCHANGES = (  # the question, the answer, and where a passage may stand
-    ("instruction", "output", ("input", "context")),
-    ("instruction", "response", ("input", "context")),
-    ("question", "answer", ("context",)),
-    ("question", "response", ("context",)),
-    ("prompt", "response", ("context",)),
-    ("query", "response", ("context",)),
-    ("input", "output", ()),
+LISTS = ("messages", "conversations", "conversation")
+EXCHANGES = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("prompt", "response"),
+    ("query", "response"),
+    ("input", "output"),
 )
-COLUMNS = frozenset({
-    *_LISTS,
-    *(name for question, answer, passages in _EXCHANGES for name in (question, answer, *passages)),
-    *("completion", "answers", "text", "history", "system", "system_prompt"),
-    *("tools", "functions", "chat_template_kwargs", "image", "images", "problem", "generated_solution"),
-})  # fmt: skip
+PASSAGES = ("input", "context")
+_QUESTIONS = tuple(dict.fromkeys(question for question, _ in EXCHANGES))
+TURN_COLUMNS = frozenset({*LISTS, *_QUESTIONS, *(answer for _, answer in EXCHANGES), "completion", "answers"})
+COLUMNS = TURN_COLUMNS | {
+    *("context", "text", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs"),
+    *("train_turns", "image", "images", "video", "videos", "audio", "audios"),
+}
+_SPELLINGS = spellings(COLUMNS)
 
 
 def fold_names(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """A copy of the row in which the columns that turnpack knows are in lower case."""
-    if COLUMNS.issuperset(row):
+    """A copy of the row in which the columns that turnpack knows are spelled its way."""
+    if COLUMNS.issuperset(row) or _are_folded(tuple(row)):
         return dict(row)
     cells: dict[str, Any] = {}
     for name, cell in row.items():
-        folded = name.strip().lower() if isinstance(name, str) else name
-        key = folded if folded in COLUMNS else name
-        if cells.get(key) is not None and cell is not None:
-            raise DataError(f"Two columns are named {key!r}, letter case aside. Rename one.", reason="unknown shape")
-        if cells.get(key) is None:
+        if cells.get(key := column_name(name)) is None:
             cells[key] = cell
+        elif cell is not None:
+            raise DataError(f"Two columns are named {key!r}, letter case aside. Rename one.", reason="unknown shape")
     return cells
+
+
+def column_name(name: Any) -> Any:
+    return respelled(name, _SPELLINGS)
+
+
+@functools.lru_cache(32)
+def _are_folded(names: tuple[Any, ...]) -> bool:
+    return all(column_name(name) == name for name in names)
 
 
 def take_turns(cells: dict[str, Any]) -> list[Any] | dict[str, str]:
     """The row's messages as it spells them, or its texts if it needs no template."""
-    for name in _LISTS:
-        if not is_blank(cells.get(name)):
+    turns = cells.pop("messages", None)
+    if type(turns) is list and turns:
+        return turns
+    if not is_empty(turns):
+        return as_list(turns, "`messages`")
+    for name in LISTS[1:]:
+        if name in cells and not is_empty(cells[name]):
             return as_list(cells.pop(name), f"`{name}`")
-    if _has(cells, "prompt", "completion"):
-        prompt, completion = _maybe_messages(cells.pop("prompt")), _maybe_messages(cells.pop("completion"))
-        if _is_list(prompt) or _is_list(completion):
-            return _context(prompt) + _reply(completion)
-        return {"prompt": _text(prompt, "prompt"), "completion": _text(completion, "completion")}
-    for question, answer, passages in _EXCHANGES:
-        if _has(cells, question, answer):
-            return _history(cells) + _exchange(cells, question, answer, passages)
-    if _has(cells, "query", "answers", "tools"):
+    if "prompt" in cells and _has(cells, "prompt", "completion"):
+        return _pair(cells)
+    for question, answer in EXCHANGES:
+        if question in cells and _has(cells, question, answer):
+            return _history(cells) + _exchange(cells, question, answer)
+    if _has(cells, "query", "answers", "tools"):  # xLAM
         calls = {"role": "assistant", "tool_calls": cells.pop("answers")}
         return [{"role": "user", "content": cells.pop("query")}, calls]
-    if _has(cells, "text") and not any(name in cells for name in ("instruction", "question", "prompt", *_LISTS)):
-        return {"text": _text(cells.pop("text"), "text")}
-    raise _unknown(cells)
-
-
-def is_blank(cell: object) -> bool:
-    """Arrow gives null for a column that a row lacks, and CSV an empty string."""
-    return cell is None or (isinstance(cell, str) and not cell.strip())
-
-
-def as_list(value: Any, what: str) -> list[Any]:
-    """A list, however it is held: as a tuple, as an array from pandas, or as JSON in a string."""
-    if isinstance(value, str):
-        value = parse_json(value, what)
-    if not _is_list(value):
-        raise wrong_type(what, value, "a list")
-    return list(value)
+    if _has(cells, "text") and all(is_empty(cells[name]) for name in TURN_COLUMNS.intersection(cells)):
+        return {"text": as_text(cells.pop("text"), "`text`")}
+    raise _unknown(cells if turns is None else cells | {"messages": turns})
 
 
 def _has(cells: Mapping[str, Any], *names: str) -> bool:
-    return all(cells.get(name) is not None for name in names)
+    """An empty string counts: it may be meant."""
+    return all(isinstance(cell := cells.get(name), str) or not is_blank(cell) for name in names)
 
 
-def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+def _pair(cells: dict[str, Any]) -> list[Any] | dict[str, str]:
+    prompt, completion = _maybe_messages(cells.pop("prompt")), _maybe_messages(cells.pop("completion"))
+    if is_list(prompt) or is_list(completion):
+        return _history(cells) + _joined(prompt, completion, "prompt", "completion")
+    texts = {"prompt": as_text(prompt, "`prompt`"), "completion": as_text(completion, "`completion`")}
+    if len(texts["prompt"]) + len(texts["completion"]) > MAX_ROW_BYTES:
+        raise too_large()
+    return texts
 
 
 def _maybe_messages(cell: Any) -> Any:
     """A list of messages, if this cell holds one as JSON; else the cell."""
-    if isinstance(cell, str) and cell[:1] == "[" and '"role"' in cell:
-        try:
-            parsed = parse_json(cell, "The cell")
-        except DataError:
-            return cell
-        if all(isinstance(item, dict) and "role" in item for item in parsed):
-            return parsed
-    return cell
+    if not (isinstance(cell, str) and cell[:1] == "[" and ('"role"' in cell or '"from"' in cell)):
+        return cell
+    try:
+        parsed = parse_json(cell, "The cell")
+    except DataError:
+        return cell
+    return parsed if all(map(_is_message, parsed)) else cell
 
 
-def _text(cell: object, name: str) -> str:
-    if isinstance(cell, str):
-        return checked_text(str.__str__(cell))
-    if isinstance(cell, float | np.number) and cell == cell:  # pandas writes NaN for an empty cell
-        return str(cell)
-    if type(cell) is int and cell.bit_length() < 1000:
-        return str(cell)
-    raise wrong_type(f"`{name}`", cell, "a string")
+def _is_message(item: object) -> bool:
+    match item:
+        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _} | {"from": "human" | "gpt" | "system"}:
+            return True
+    return False
 
 
-def _context(prompt: Any) -> list[Any]:
-    """A prompt as messages. Answers inside it are there to be read, not trained."""
-    if not _is_list(prompt):
-        return [{"role": "user", "content": _text(prompt, "prompt")}]
-    return [{"weight": 0, **message} if _is_answer(message) else message for message in prompt]
+def _joined(asked: Any, reply: Any, question: str, answer: str) -> list[Any]:
+    """Either side is a text or messages. Answers on the first side are there to be read, not trained."""
+    context: list[Any]
+    if is_list(asked):
+        check_count(len(asked))
+        before, context = list(asked), list(map(Context, asked))
+    else:
+        before = context = [{"role": "user", "content": as_text(asked, f"`{question}`")}]
+    if not is_list(reply) and not _is_message(reply):
+        return [*context, {"role": "assistant", "content": as_text(reply, f"`{answer}`")}]
+    after = as_list(reply, f"`{answer}`") if is_list(reply) else [reply]
+    check_count(len(after))
+    said = list(map(_said, before))
+    for start in 0, 1:  # preference data repeats the prompt before its answer, at times after a system message
+        if None not in said and list(map(_said, after[start : start + len(said)])) == said:
+            return [*map(Context, after[: start + len(said)]), *after[start + len(said) :]]
+    return context + after
 
 
-def _is_answer(message: object) -> bool:
-    role = message.get("role", message.get("from")) if isinstance(message, Mapping) else None
-    return isinstance(role, str) and role.lower() not in ("user", "system", "tool")
+def _said(message: Any) -> tuple[str, str] | None:
+    match message:
+        case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
+            return "user" if role == "human" else role, text
+    return None
 
 
-def _reply(answer: Any, name: str = "completion") -> list[Any]:
-    return list(answer) if _is_list(answer) else [{"role": "assistant", "content": _text(answer, name)}]
+def _exchange(cells: dict[str, Any], question: str, answer: str) -> list[Any]:
+    asked, reply = _maybe_messages(cells.pop(question)), cells.pop(answer)
+    if not is_list(asked):
+        texts = [as_text(asked, f"`{question}`")]
+        for name in PASSAGES:
+            if name in cells and not is_empty(passage := cells.pop(name)):
+                texts.append(as_text(passage, f"`{name}`"))
+        if cells and question != "instruction":
+            _refuse_second_question(cells, question, texts[0])
+        asked = "\n".join(filter(None, texts))
+    for name, side in (question, asked), (answer, reply):
+        if is_blank(side):
+            raise DataError(f"`{name}` is empty. Fill it, or leave the row out.", reason="no content")
+    return _joined(asked, reply, question, answer)
 
 
-def _exchange(cells: dict[str, Any], question: str, answer: str, passages: tuple[str, ...]) -> list[Any]:
-    asked, reply = _maybe_messages(cells.pop(question)), _reply(cells.pop(answer), answer)
-    if _is_list(asked):
-        return _context(asked) + reply
-    texts = [_text(asked, question)]
-    for name in passages:
-        if not is_blank(passage := cells.pop(name, None)):
-            texts.append(_text(passage, name))
-    return [{"role": "user", "content": "\n".join(filter(None, texts))}, *reply]
+def _refuse_second_question(cells: Mapping[str, Any], question: str, text: str) -> None:
+    for name in _QUESTIONS:
+        if isinstance(other := cells.get(name), str) and other.strip() not in text and text not in other:
+            raise DataError(
+                f"Both `{name}` and `{question}` may be what the user says. Choose with "
+                "columns={'question': ..., 'answer': ...}, or join them in a maker=.",
+                reason="unknown shape",
+            )
 
 
 def _history(cells: dict[str, Any]) -> list[Any]:
-    history = cells.pop("history", None)
-    messages = []
-    for pair in [] if is_blank(history) else as_list(history, "`history`"):
-        if not _is_list(pair) or len(pair) != 2:
+    if "history" not in cells or is_blank(history := cells.pop("history")):
+        return []
+    pairs, messages = as_list(history, "`history`"), []
+    check_count(2 * len(pairs) + 2)
+    for pair in pairs:
+        if not is_list(pair) or len(pair) != 2:
             raise wrong_type("An item of `history`", pair, "a pair of a question and its answer")
         messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
     return messages
 
 
 def _unknown(cells: Mapping[str, Any]) -> DataError:
-    found = ", ".join(f"{name!r:.40}{' (empty)' * is_blank(cell)}" for name, cell in list(cells.items())[:20])
-    first, second = [*list(cells)[:2], "your_question", "your_answer"][:2]
+    filled = {name: cell for name, cell in cells.items() if not is_empty(cell)}
+    if (name := next((name for name in LISTS if name in cells), None)) and TURN_COLUMNS.isdisjoint(filled):
+        return DataError(f"`{name}` is empty. Give it messages, or leave the row out.", reason="no messages")
+    empty = [name for name in cells if name not in filled]
+    found = listed(filled) + (f"; and, empty, {listed(empty)}" if empty else "")
     return DataError(
-        f"The row has no known shape. Its columns are: {found or 'none'}. A row needs `messages`, "
-        "`conversations`, `prompt` and `completion`, `instruction` and `output`, `question` and `answer`, or "
-        f"`text`. Name yours with columns={{'question': {first!r:.40}, 'answer': {second!r:.40}}}, or give a maker=.",
+        f"The row has no known shape. Its columns are: {found}. A row needs `messages`, `conversations`, `prompt` "
+        f"and `completion`, `instruction` and `output`, `question` and `answer`, or `text`. {_advice(filled)}",
         reason="unknown shape",
     )
+
+
+def _advice(cells: Mapping[str, Any]) -> str:
+    if {"context", "question", "answers"} <= cells.keys():
+        return "For SQuAD's columns, give maker='squad'; for others, name yours with columns=."
+    if "chosen" in cells and "prompt" in cells:
+        return "To train on the preferred answers, give columns={'question': 'prompt', 'answer': 'chosen'}."
+    for name, cell in cells.items():
+        if is_list(cell) and _is_message(cell[0]):
+            return f"Name yours with columns={{'messages': {brief(name)}}}."
+    return "Name yours with columns={'question': 'your_column', 'answer': 'your_other_column'}, or give a maker=."

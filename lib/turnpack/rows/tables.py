@@ -1,9 +1,9 @@
 """Rows that are stored in Arrow: Parquet and Arrow files, `datasets` and DataFrames."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ import xxhash
 from turnpack.errors import DataError
 from turnpack.rows.blocks import BLOCK_ROWS, Block, object_blocks
 from turnpack.rows.limits import parse_json
+
+_Restore: TypeAlias = Callable[[Any], Any]
 
 _BLOCK_BYTES = 16 * 2**20
 _READ_ROWS = 256
@@ -32,7 +34,11 @@ class Table:
         return len(self.table)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return _row(self.table.slice(index, 1))
+        return _row(self.table.slice(index, 1), self._columns)
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, _Restore]:
+        return _restorers(self.table.schema)
 
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(_serialized(self.table))
@@ -43,23 +49,26 @@ class Table:
 
 @dataclass(frozen=True)
 class WholeDataset:
-    """A `datasets.Dataset` for random access. It pickles as the names of its files."""
+    """A `datasets.Dataset` in Arrow format, for random access. It pickles as the names of its files."""
 
     dataset: Any
     nbytes = 0
-
-    @functools.cached_property
-    def _arrow(self) -> Any:
-        return _as_arrow(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return _row(self._arrow[index])
+        return _row(self.dataset[index], self._columns)
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, _Restore]:
+        return _restorers(self.dataset.data.schema)
 
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(b"".join(block.digest() for block in dataset_blocks(self.dataset, False)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WholeDataset, (self.dataset,)
 
 
 def parquet_blocks(stream: IO[bytes], name: str) -> Iterator[Block]:
@@ -80,8 +89,16 @@ def arrow_blocks(stream: IO[bytes], name: str) -> Iterator[Block]:
 
 def dataset_blocks(dataset: Any, lazy: bool) -> Iterator[Block]:
     if dataset.format["type"] == "custom":  # `with_transform` makes its rows in Python
-        return object_blocks(map(without_nulls, dataset))
-    return iter([Block(WholeDataset(dataset))]) if lazy else _blocks(_as_arrow(dataset).iter(BLOCK_ROWS), None)
+        return object_blocks(map(_untyped_row, dataset))
+    tables = dataset.with_format("arrow")
+    return iter([Block(WholeDataset(tables))]) if lazy else _blocks(tables.iter(BLOCK_ROWS), None)
+
+
+def iterable_blocks(dataset: Any) -> Iterator[Block]:
+    """Without declared features, asking for Arrow would infer types and so change the rows."""
+    if dataset.features is None:
+        return object_blocks(map(_untyped_row, dataset.with_format(None)))
+    return _blocks(dataset.with_format("arrow").iter(_READ_ROWS), None)
 
 
 def frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
@@ -89,25 +106,25 @@ def frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
     names = list(frame.columns)
     for cells, gaps in zip(frame.itertuples(index=False, name=None), frame.isna().to_numpy(), strict=True):
         yield {
-            name: None if gap else without_nulls(cell) if isinstance(cell, np.ndarray) else cell
+            name: None if gap else _without_nulls(cell) if isinstance(cell, np.ndarray) else cell
             for name, cell, gap in zip(names, cells, gaps, strict=True)
         }
 
 
-def without_nulls(value: Any) -> Any:
-    """For values whose Arrow types are no longer known: every null in an object is taken as Arrow's."""
+def _untyped_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _without_nulls(cell) for name, cell in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Where Arrow's types are no longer known, every null in an object is taken as Arrow's, but a `default`."""
     if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    if isinstance(value, list | np.ndarray):
-        return [without_nulls(inner) for inner in (value.tolist() if isinstance(value, np.ndarray) else value)]
-    return value
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "default"}
+    if isinstance(value, np.ndarray):
+        return _without_nulls(value.tolist())
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
-def _as_arrow(dataset: Any) -> Any:
-    return dataset.with_format("arrow")
-
-
-def _guarded(batches: Any, name: str, kind: str) -> Iterator[Any]:
+def _guarded(batches: Callable[[], Iterable[Any]], name: str, kind: str) -> Iterator[Any]:
     try:
         yield from batches()
     except (pa.ArrowException, OSError) as error:
@@ -122,30 +139,40 @@ def _blocks(tables: Iterable[Any], name: str | None) -> Iterator[Block]:
             yield Block(Table(table.slice(start, rows)), name)
 
 
-def _row(table: Any) -> dict[str, Any]:
-    (row,) = table.to_pylist()
-    return {field.name: _as_written(row[field.name], field.type) for field in table.schema}
+def _row(table: Any, columns: Mapping[str, _Restore]) -> dict[str, Any]:
+    try:
+        (row,) = table.to_pylist()
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        text = f"Arrow cannot convert a cell of this row ({error}). Correct it, or remove its column."
+        raise DataError(text, reason="wrong type") from None
+    return _restored(row, columns)
 
 
-def _as_written(value: Any, kind: Any) -> Any:
-    """Takes out the nulls with which Arrow gives every object the keys of all the others.
+def _restored(cells: dict[str, Any], fields: Mapping[str, _Restore]) -> dict[str, Any]:
+    return cells | {name: restore(cells[name]) for name, restore in fields.items() if cells.get(name) is not None}
 
-    A key that is null in every row has Arrow's null type. Somebody wrote that null, so it stays.
+
+def _restorers(fields: Iterable[Any]) -> dict[str, _Restore]:
+    return {field.name: restore for field in fields if (restore := _restorer(field.type))}
+
+
+def _restorer(kind: Any) -> _Restore | None:
+    """A function from what Arrow gives for this type to what was written; `None` if the two are the same.
+
+    Arrow gives every object the keys of all the others, as nulls, so those go. A key that is null in every row
+    has Arrow's null type. Somebody wrote that null, so it stays.
     """
-    if isinstance(value, dict) and isinstance(kind, pa.StructType):
-        return {
-            field.name: _as_written(value[field.name], field.type)
-            for field in kind
-            if value[field.name] is not None or pa.types.is_null(field.type)
-        }
-    if isinstance(value, list) and isinstance(kind, pa.MapType):
-        return {key: _as_written(inner, kind.item_type) for key, inner in value}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        inner_kind = kind.value_type
-        return [_as_written(inner, inner_kind) for inner in value]
-    if isinstance(value, str) and isinstance(kind, pa.JsonType):
-        return parse_json(value, "A JSON cell")
-    return value
+    if isinstance(kind, pa.JsonType):
+        return functools.partial(parse_json, what="A JSON cell")
+    if isinstance(kind, pa.StructType):
+        fields, nulls = _restorers(kind), {field.name for field in kind if pa.types.is_null(field.type)}
+        return lambda cell: _restored({k: v for k, v in cell.items() if v is not None or k in nulls}, fields)
+    if isinstance(kind, pa.MapType):
+        restore = _restorer(kind.item_type) or (lambda value: value)
+        return lambda cell: {key: None if value is None else restore(value) for key, value in cell}
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type") and (each := _restorer(kind.value_type)):
+        return lambda cell: [None if item is None else each(item) for item in cell]
+    return None
 
 
 def _serialized(table: Any) -> bytes:
