@@ -163,7 +163,7 @@ def _restorer(kind: Any) -> _Restore | None:
     has Arrow's null type. Somebody wrote that null, so it stays.
     """
     if isinstance(kind, pa.JsonType):
-        return functools.partial(parse_json, what="A JSON cell")
+        return _json_cell
     if isinstance(kind, pa.StructType):
         fields, nulls = _restorers(kind), {field.name for field in kind if pa.types.is_null(field.type)}
         return lambda cell: _restored({k: v for k, v in cell.items() if v is not None or k in nulls}, fields)
@@ -173,6 +173,15 @@ def _restorer(kind: Any) -> _Restore | None:
     if pa.types.is_nested(kind) and hasattr(kind, "value_type") and (each := _restorer(kind.value_type)):
         return lambda cell: [None if item is None else each(item) for item in cell]
     return None
+
+
+def _json_cell(text: str) -> Any:
+    try:
+        return parse_json(text, "A JSON cell")
+    except DataError as error:
+        if error.reason != "invalid JSON":
+            raise
+        return text  # `datasets` stores a string unquoted if its own, laxer parser can read it: 007
 
 
 def _serialized(table: Any) -> bytes:

@@ -1,0 +1,95 @@
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import fsspec
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tests.rows.samples import QA, jsonl
+from turnpack import DataError
+
+
+def arrow(opener):
+    table = pa.Table.from_pylist(QA)
+    with opener(sink := io.BytesIO(), table.schema) as writer:
+        writer.write(table)
+    return sink.getvalue()
+
+
+def zipped(data, *others):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        for name in ("__MACOSX/._rows", "rows", *others):
+            archive.writestr(name, data)
+    return sink.getvalue()
+
+
+KINDS = {
+    "jsonl": jsonl(QA).encode(),
+    "ndjson": jsonl(QA).encode(),
+    "json": json.dumps(QA, indent=2).encode(),
+    "csv": pd.DataFrame(QA).to_csv(index=False).encode(),
+    "tsv": pd.DataFrame(QA).to_csv(index=False, sep="\t").encode(),
+    "parquet": pd.DataFrame(QA).to_parquet(),
+    "arrow": arrow(pa.ipc.new_stream),
+    "feather": arrow(pa.ipc.new_file),
+}
+CODECS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    ".zip": zipped,
+}
+
+
+@pytest.mark.parametrize("codec", ["", *CODECS])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format_and_compression_gives_the_same_rows(read, write, kind, codec):
+    data = CODECS.get(codec, bytes)(KINDS[kind])
+    assert read(write(f"rows.{kind}{codec}", data)) == QA
+    assert read(write(f"LOUD.{kind}{codec}".upper(), data)) == QA
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_compressed_file_that_was_cut_short_is_refused(read, write, codec):
+    with pytest.raises(DataError, match=r"Cannot read .*rows\.jsonl"):
+        read(write(f"rows.jsonl{codec}", CODECS[codec](KINDS["jsonl"])[:-12]))
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "feather"])
+def test_a_table_that_was_cut_short_is_refused(read, write, kind):
+    with pytest.raises(DataError, match="not a whole"):
+        read(write(f"rows.{kind}", KINDS[kind][:-40]))
+
+
+def test_an_archive_of_several_files_is_not_read_in_part(read, write):
+    with pytest.raises(DataError, match="holds 2 files"):
+        read(write("rows.jsonl.zip", zipped(KINDS["jsonl"], "more")))
+
+
+def test_an_unknown_extension_is_answered_with_the_known_ones(read, write):
+    with pytest.raises(DataError, match=r"rows\.xlsx.*\.jsonl"):
+        read(write("rows.xlsx", b"PK"))
+
+
+class Store(fsspec.AbstractFileSystem):
+    """Hands out the buffered files that object stores have."""
+
+    protocol = "teststore"
+
+    def info(self, path, **_):
+        return {"name": path, "type": "file", "size": len(self.cat_file(path))}
+
+    def cat_file(self, path, start=None, end=None, **_):
+        return KINDS[path.rpartition(".")[2]][start:end]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_of_a_remote_store_are_read_like_local_ones(read, kind):
+    fsspec.register_implementation("teststore", Store, clobber=True)
+    assert read(f"teststore://bucket/rows.{kind}") == QA

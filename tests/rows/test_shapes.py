@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+
+from tests.rows.samples import SAID, A, U, call, sharegpt
+from turnpack import Normalize
+
+S = {"role": "system", "content": "S"}
+GPT = sharegpt(("human", "Q"), ("gpt", "A"))
+UNTRAINED = [("user", "Q"), ("assistant", "A", 0)]
+PLAIN = {
+    "messages": {"messages": [U, A]},
+    "messages beside their prompt": {"prompt": "Q", "messages": [U, A], "chosen": [U, A], "rejected": [U, U]},
+    "conversation": {"conversation": [U, A]},
+    "conversations": {"conversations": GPT},
+    "conversations with roles": {"conversations": [U, A]},
+    "beside empty messages": {"messages": [], "conversations": GPT},
+    "loud names": {" Messages": [{"ROLE": " User", "Content": "Q"}, {"From": "GPT", "Value": "A"}]},
+    "in a string": {"messages": json.dumps([U, A])},
+    "each in a string": {"messages": [json.dumps(U), json.dumps(A)]},
+    "in an array": {"messages": np.array([U, A])},
+    "an object of lists": {"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}},
+    "null weights": {"conversations": [turn | {"weight": None} for turn in GPT], "system_prompt": None},
+    "gaps of pandas": {"messages": np.nan, "question": "Q", "answer": "A", "system": np.nan},
+    "alpaca": {"instruction": "Q", "input": "", "output": "A", "text": "### Q A"},
+    "dolly": {"instruction": "Q", "context": "", "response": "A"},
+    "question": {"Question": "Q", "Answer": "A"},
+    "response": {"prompt": "Q", "response": "A"},
+    "two lists": {"prompt": [U], "completion": [A]},
+    "two lists in strings": {"prompt": json.dumps([U]), "completion": json.dumps([A])},
+    "a list and a text": {"prompt": [U], "completion": "A"},
+    "a list and a message": {"prompt": GPT[:1], "completion": GPT[1]},
+    "a completion that repeats its prompt": {"prompt": "Q", "completion": [U, A]},
+}
+
+
+@pytest.mark.parametrize("shape", PLAIN)
+def test_every_spelling_of_one_exchange_gives_the_same_turns(turns, shape):
+    assert turns(PLAIN[shape]) == SAID
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "Q", "input": "P", "output": "A"}, [("user", "Q\nP"), SAID[1]]),
+        ({"instruction": "Q", "context": "P", "response": "A"}, [("user", "Q\nP"), SAID[1]]),
+        ({"instruction": "", "input": "Q", "output": 42}, [SAID[0], ("assistant", "42")]),
+        (
+            {"system": "S", "history": [["q", "a"]], "instruction": "Q", "output": "A"},
+            [("system", "S"), ("user", "q"), ("assistant", "a"), *SAID],
+        ),
+        ({"input": [U], "output": "A", "reasoning": "on", "system_prompt": "S"}, [("system", "S"), *SAID]),
+        ({"prompt": "Q", "completion": [S, U, A]}, [("system", "S"), *SAID]),
+        ({"prompt": [U, A, U], "completion": [A]}, UNTRAINED + SAID),
+        ({"prompt": [*GPT, GPT[0]], "completion": "A"}, UNTRAINED + SAID),
+        ({"prompt": [U, A | {"weight": None}, U], "completion": [U, A, U, A]}, UNTRAINED + SAID),
+    ],
+)
+def test_columns_become_turns_and_answers_within_a_prompt_are_not_trained(turns, row, expected):
+    assert turns(row) == expected
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Colour: ", "completion": " red", "id": 1},
+        {"prompt": "Staff?", "completion": '[{"name": "Ann", "role": "cook"}]'},
+        {"text": "Once.", "messages_seen": 3},
+    ],
+)
+def test_text_without_a_template_stays_as_it_is(row):
+    assert Normalize()(row) == row
+
+
+def test_xlam_answers_are_calls():
+    answers = [{"name": "tide", "arguments": {"port": port}} for port in ("Brest", "Cork")]
+    tide = {"name": "tide", "parameters": {"port": {"type": "str, optional"}}}
+    row = Normalize()({"query": "Q", "tools": json.dumps([tide]), "answers": json.dumps(answers)})
+    assert row["messages"][1]["tool_calls"] == [call("tide", port="Brest"), call("tide", port="Cork")]
+    assert row["tools"] == [{"type": "function", "function": tide}]
+
+
+@pytest.mark.parametrize(
+    ("row", "advice"),
+    [
+        ({"q": "Q", "a": "A"}, "columns are: 'q', 'a'. "),
+        ({"q": "Q", "a": "A"}, "columns={'question': "),
+        ({"id": 1, "dialog": [U, A]}, "columns={'messages': 'dialog'}"),
+        ({"system": "SYSTEM: S", "chat": "USER: Q\n\nASSISTANT: A"}, "maker="),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"}, "maker="),
+        ({"instruction": "Q", "completions": [{"response": "A"}]}, "maker="),
+        ({"input": {"messages": [U]}, "preferred_output": [A]}, "'preferred_output'"),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "'answer': 'chosen'"),
+        ({"context": "P", "question": "Q", "answers": {"text": ["A"]}}, "maker='squad'"),
+        ({"instruction": "Q", "output": None, "text": "### Q"}, "empty, 'output'"),
+        ({"text": "Q", "response": "A"}, "no known shape"),
+        ({"instruction": "Be kind.", "question": "Q", "answer": "A"}, "Both `instruction` and `question`"),
+        ({"prompt": "Translate.", "input": "Q", "output": "A"}, "Both `prompt` and `input`"),
+        ({"question": "Total: 5", "answer": ""}, "`answer` is empty"),
+        ({"messages": []}, "`messages` is empty"),
+        ({"messages": "[{'role': 'user'}]"}, "double quotes"),
+        ({"Text": "a", "text": "b"}, "Two columns"),
+        ({"question": "Q", "answer": "A", "history": ["q"]}, "a pair"),
+    ],
+)
+def test_a_row_that_would_be_misread_gets_a_message_that_says_what_to_change(refusal, row, advice):
+    assert advice in str(refusal(row))

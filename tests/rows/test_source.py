@@ -1,0 +1,86 @@
+import pickle
+
+import datasets
+import grain
+import pandas as pd
+import pytest
+
+from tests.rows.samples import QA, TOOL_ROWS, A, U, jsonl, sharegpt
+from turnpack import DataError, Normalize, Origin, source
+from turnpack.values import ORIGIN
+
+
+def test_rows_of_several_files_know_their_number_file_and_line(write, tmp_path):
+    first, second = write("a.jsonl", "\n" + jsonl(QA[:2])), write("b.csv", pd.DataFrame(QA[2:]).to_csv(index=False))
+    rows = source(tmp_path)
+    assert isinstance(rows, grain.MapDataset)
+    assert list(rows) == QA
+    origins = [conversation[ORIGIN] for conversation in rows.map(Normalize())]
+    places = [(0, first, 2), (1, first, 3), (2, second, 2), (3, second, 3)]
+    assert origins == [Origin(row, str(path), line) for row, path, line in places]
+    assert [rows[origin.row] for origin in origins] == QA
+
+
+@pytest.mark.parametrize("holder", [list, pd.DataFrame, datasets.Dataset.from_list])
+def test_a_pickled_chain_gives_the_same_rows_in_the_same_shuffled_order(holder):
+    chain = source(holder(TOOL_ROWS * 3)).shuffle(seed=0).map(Normalize()).repeat(2)
+    rows = list(chain)
+    assert list(pickle.loads(pickle.dumps(chain))) == rows
+    assert sorted(row[ORIGIN].row for row in rows) == sorted([*range(6)] * 2)
+    assert all(row["tools"] == TOOL_ROWS[row[ORIGIN].row % 2]["tools"] for row in rows)
+
+
+def test_a_source_over_a_local_file_pickles_as_its_index(write):
+    rows = source(write("rows.jsonl", jsonl([{"text": "word " * 1000}] * 500)))
+    assert len(pickled := pickle.dumps(rows)) < 20_000
+    assert pickle.loads(pickled)[499] == {"text": "word " * 1000}
+
+
+def test_a_file_that_changed_under_its_source_is_noticed(write):
+    rows = source(write("rows.jsonl", jsonl(QA)))
+    write("rows.jsonl", jsonl(QA[1:]))
+    with pytest.raises(DataError, match="has changed"):
+        rows[0]
+
+
+def test_mixed_role_spellings_agree_and_an_unknown_one_is_named_with_its_place(write):
+    rows = [sharegpt((user, "Q"), (other, "A")) for user, other in [("human", "gpt"), ("user", "assistant")]]
+    path = write("rows.jsonl", jsonl({"conversations": row} for row in [*rows, sharegpt(("narrator", "Once."))]))
+    chain = source(path).map(Normalize())
+    assert chain[0]["messages"] == chain[1]["messages"] == [U, A]
+    with pytest.raises(DataError, match=r"rows\.jsonl, line 3, message 0: The role 'narrator'"):
+        chain[2]
+    assert len(list(source(path).map(Normalize(on_error="skip")))) == 2
+
+
+def test_a_line_that_is_no_json_raises_with_its_place(write):
+    with pytest.raises(DataError, match=r"rows\.jsonl, line 5: "):
+        source(write("rows.jsonl", jsonl(QA) + "{"))[4]
+
+
+def test_a_row_that_a_maker_drops_keeps_its_place(read):
+    rows = source(QA, maker=lambda row: row if row["answer"] == "NA" else None)
+    assert [rows[index] for index in range(4)] == [None, None, None, QA[3]]
+    assert [getattr(row, "reason", None) for row in read(rows)] == [*["dropped by a step"] * 3, None]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json", "rows.csv"])
+def test_data_without_rows_is_refused(write, name):
+    with pytest.raises(DataError, match="no rows"):
+        source(write(name, ""))
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (None, {}, "No data"),
+        (QA, {"maker": "gsm9k"}, "'gsm8k'"),
+        (QA, {"split": "test"}, "no splits"),
+        (QA, {"config": "main"}, "Hub name"),
+        (QA, {"columns": ["question"]}, "dict of names"),
+        (QA[0], {}, "from a dict"),
+    ],
+)
+def test_impossible_arguments_are_refused_at_once(data, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        source(data, **options)

@@ -1,0 +1,83 @@
+import datetime
+import json
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.rows.samples import QA, TOOL_ROWS, A, U
+from turnpack import DataError, Normalize
+
+
+def parquet(rows, folder):
+    pq.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
+    return folder / "rows.parquet"
+
+
+def saved(rows, folder):
+    datasets.Dataset.from_list(rows).save_to_disk(folder / "saved")
+    return folder / "saved"
+
+
+HOLDERS = {
+    "parquet": parquet,
+    "saved": saved,
+    "dataset": lambda rows, _: datasets.Dataset.from_list(rows),
+    "numpy format": lambda rows, _: datasets.Dataset.from_list(rows).with_format("numpy"),
+    "transform": lambda rows, _: datasets.Dataset.from_list(rows).with_transform(dict),
+    "dict": lambda rows, _: datasets.DatasetDict(train=datasets.Dataset.from_list(rows)),
+    "iterable": lambda rows, _: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    "mapped iterable": lambda rows, _: datasets.Dataset.from_list(rows).to_iterable_dataset().map(dict),
+    "generated": lambda rows, _: datasets.IterableDataset.from_generator(lambda: iter(rows)),
+    "frame": lambda rows, _: pd.DataFrame(rows),
+    "frame from parquet": lambda rows, folder: pd.read_parquet(parquet(rows, folder)),
+    "list": lambda rows, _: rows,
+    "generator": lambda rows, _: iter(rows),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_tools_keep_their_own_parameters_and_an_intended_null(read, tmp_path, holder):
+    assert list(map(Normalize(), read(HOLDERS[holder](TOOL_ROWS, tmp_path)))) == TOOL_ROWS
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_rows_of_several_shapes_can_share_a_table(read, tmp_path, holder):
+    rows = [{"messages": [U, A]}, QA[0], {"text": "Once."}]
+    padded = [dict.fromkeys(["messages", "question", "answer", "text", "system"]) | row for row in rows]
+    for row, got in zip(rows, read(HOLDERS[holder](padded, tmp_path)), strict=True):
+        assert {name: cell for name, cell in Normalize()(got).items() if cell is not None} == Normalize()(row)
+
+
+def test_a_selection_and_its_order_are_kept(read):
+    assert read(datasets.Dataset.from_list(QA).select([3, 0])) == [QA[3], QA[0]]
+
+
+def test_many_rows_come_once_each_in_order(read, tmp_path):
+    rows = [{"text": str(number)} for number in range(2100)]
+    assert read(parquet(rows, tmp_path)) == read(datasets.Dataset.from_list(rows)) == read(rows) == rows
+
+
+def test_the_json_feature_gives_values_exactly_as_written(read):
+    rows = [{"a": [{"x": 1, "y": None}]}, {"a": [{"x": 1.5}, "text", "007"]}]
+    data = datasets.Dataset.from_list(rows, datasets.Features(a=datasets.List(datasets.Json())))
+    assert json.dumps(read(data)) == json.dumps(read(data.to_iterable_dataset())) == json.dumps(rows)
+
+
+def test_a_map_becomes_an_object(read, tmp_path):
+    pq.write_table(pa.table({"a": pa.array([{"x": 1}], pa.map_(pa.string(), pa.int8()))}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"a": {"x": 1}}]
+
+
+def test_the_time_of_a_message_becomes_text(read, tmp_path):
+    (row,) = read(parquet([{"conversation": [U, A | {"timestamp": datetime.datetime(2024, 1, 2)}]}], tmp_path))
+    assert Normalize()(row) == {"messages": [U, A | {"timestamp": "2024-01-02T00:00:00"}]}
+
+
+def test_a_cell_that_python_cannot_hold_spoils_its_own_row_only(read, tmp_path):
+    pq.write_table(pa.table({"day": pa.array([2**30, None], pa.date32())}), tmp_path / "a.parquet")
+    error, row = read(tmp_path / "a.parquet")
+    assert isinstance(error, DataError)
+    assert row == {"day": None}
