@@ -12,6 +12,7 @@ from jinja2.compiler import CodeGenerator, Frame
 from turnpack.chat.runtime import GROWING
 
 _LOOP = frozenset({"first", "last", "index", "index0", "length"})
+_NEVER_GROW = frozenset({"trim", "length", "default", "first", "last"})
 _METHODS = {
     **dict.fromkeys(["startswith", "endswith", "strip", "lstrip", "rstrip", "split", "lower"], "str"),
     **dict.fromkeys(["get", "items", "keys", "values"], "dict"),
@@ -84,12 +85,14 @@ class Generator(CodeGenerator):
         return self.write(")")
 
     def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
-        if node.name not in GROWING or node.node is None:
-            return super().visit_Filter(node, frame)
-        self.write(f"environment.growing_filter(context, {node.name!r}, ")
-        self.visit(node.node, frame)
-        self.signature(node, frame)
-        return self.write(")")
+        if node.name in GROWING and node.node is not None:
+            self.write(f"environment.growing_filter(context, {node.name!r}, ")
+            self.visit(node.node, frame)
+            self.signature(node, frame)
+        else:
+            self.write("(" if node is self._printed or node.name in _NEVER_GROW else "context.sized(")
+            super().visit_Filter(node, frame)
+        self.write(")")
 
     def _entry(self, owner: nodes.Expr, key: str, slow: str, frame: Frame) -> None:
         """A key of a dict or a namespace."""

@@ -19,7 +19,8 @@ class Habits:
     """How a template opens and closes an answer.
 
     Attributes:
-        stop: The last token of what closes an answer, or else the tag that follows one. May be empty.
+        closer: What closes an answer. May be empty.
+        stop: Its last token, or else the tag that follows one. May be empty.
         open_ended: Nothing closes an answer, so the model stops on the next turn's first token.
         opener: The tag that the text begins with. It opens turns, so it is no part of what closes one.
         trailer: What follows the stop token at the end of a conversation.
@@ -27,6 +28,7 @@ class Habits:
         boilerplate: The pieces that stand between a question and its answer, each with the space after it.
     """
 
+    closer: str
     stop: str
     open_ended: bool
     opener: str
@@ -69,6 +71,7 @@ def learn_habits(show: Show, lexicon: Lexicon, bos: str, system: bool) -> Habits
         for piece in lexicon.pieces(text)
     }
     return Habits(
+        closer=closer,
         stop=stop,
         open_ended=not ending.strip(),
         opener=opener,

@@ -101,9 +101,9 @@ class Marked:
         """With `inline`, text that is followed by something the template looks for may be reasoning."""
         parts = self._lexicon.frame(text)
         for position in range(1, len(parts), 2):
-            lead, tail = parts[position - 1].strip(), parts[position + 1].strip()
+            lead, tail = parts[position - 1].strip(), parts[position + 1]
             parts[position] = self._wrap(len(self.runs), parts[position])
-            self.runs.append(Run(index, "reasoning" if inline and tail else kind, lead, tail))
+            self.runs.append(Run(index, "reasoning" if inline and tail.strip() else kind, lead, tail))
         return "".join(parts)
 
     def _wrap(self, number: int, text: str) -> str:

@@ -55,4 +55,4 @@ def only_example(tokenized: Tokenized, train_on: TrainOn) -> Example:
     if not weights.any():
         raise nothing_to_train().at(origin)
     ends = tuple(turn_ends(tokenized)[0].tolist())
-    return Example(tokenized.tokens.astype(np.int32), weights, origin=origin, turn_ends=ends, media=media)
+    return Example(tokenized.tokens.copy(), weights, origin=origin, turn_ends=ends, media=media)

@@ -13,11 +13,18 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     if "messages" not in conversation:
         return _without_template(chat, conversation)
     messages, tools, kwargs = parts_of(chat, conversation)
-    weights = None
+    weights, pictures = None, []
     for message in messages:
-        if "weight" in message:
+        if weights is None and "weight" in message:
             weights = [message.get("weight", 1.0) for message in messages]
-            break
+        if type(message["content"]) is list:
+            pictures += [part["image"] for part in message["content"] if "image" in part]
+    if pictures and chat._vision is None:
+        raise DataError(
+            "The row has an image, but this ChatFormat has no processor for images. Use a vision-language model, "
+            "with the `images` extra installed.",
+            reason="image without a processor",
+        )
     weigh_context = weights is not None and any(m.get("weight", 1) != 1 and m["role"] != "assistant" for m in messages)
     folded = len(conversation["messages"]) - len(messages)
     try:
@@ -32,16 +39,9 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
     add_bos = chat._is_processor and chat._bos_id is not None and not text.startswith(chat._tokens["bos_token"])
     rendered = Rendered(text, turns, weights, literals, add_bos)
-    pictures = [p["image"] for m in messages if type(m["content"]) is list for p in m["content"] if "image" in p]
-    if not pictures:
-        return rendered
-    if chat._vision is None:
-        raise DataError(
-            "The row has an image, but this ChatFormat has no processor for images. Use a vision-language model, "
-            "with the `images` extra installed.",
-            reason="image without a processor",
-        )
-    return chat._vision.expand(rendered, defused, pictures, chat._added_finder)
+    if pictures and chat._vision:
+        return chat._vision.expand(rendered, defused, pictures, chat._added_finder)
+    return rendered
 
 
 def parts_of(chat: ChatFormat, conversation: Mapping[str, Any]) -> tuple[Messages, Any, Mapping[str, Any]]:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from turnpack.values import Floats, Ints, Media, Origin
 
 # What a span is. Without CONTEXT it is an answer.
@@ -44,7 +47,7 @@ class Tokenized(NamedTuple):
         by_fast: How many conversations the fast tokenizer did.
     """
 
-    tokens: Ints
+    tokens: NDArray[np.int32]
     offsets: Ints
     starts: Ints
     stops: Ints

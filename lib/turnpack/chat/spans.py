@@ -159,7 +159,8 @@ class Locator:
             opening = next((piece[0] for piece in self._lexicon.pieces(habits.header)), "")
             if at > floor and opening not in text[at : at + met]:
                 raise _uncertain(stretch.message, "it is empty, and the text before it is not its prompt")
-            own = text.find(habits.stop, start, end) if habits.stop and habits.stop in text[start:end] else own
+            closers = (text.find(closer, start, end) for closer in (habits.closer, habits.stop) if closer)
+            own = next((found for found in closers if found >= 0), own)
         for piece in self._lexicon.pieces(text, start, own):
             if piece[0] not in habits.boilerplate:
                 break
@@ -174,7 +175,7 @@ class Locator:
             anchor = stretch.runs[-1]
             at, skipped, tail = self.trace.places[anchor][1], 0, self._runs[anchor].tail
         else:
-            at, tail = start, message["content"].strip() if isinstance(message["content"], str) else ""
+            at, tail = start, message["content"] if isinstance(message["content"], str) else ""
             skipped = start - (0 if anchor is None else self.trace.places[anchor][1])
         upto = max(index, self._runs[anchor].message if anchor is not None else 0) + 1
         before = self._before(index, anchor)
@@ -183,7 +184,7 @@ class Locator:
             # The next message has no text to bound this one, so see what stands before it when it has.
             bound = self._after([*before, *self._messages[index:upto], self.marked.filled(upto)], anchor)
             gap = gap if bound is None else gap[: self._lexicon.shared(gap, bound)]
-        own = gap.index(tail) + len(tail) if tail and gap.lstrip().startswith(tail) else 0
+        own = _own_end(gap, tail)
 
         ends_in_reasoning = bool(stretch.runs) and self._runs[stretch.runs[-1]].kind == "reasoning"
         found = gap.find(habits.stop, own) if habits.stop else -1
@@ -245,6 +246,14 @@ class Locator:
     def _without_lead(self, start: int, lead: str) -> int:
         found = self._text.rfind(lead, max(start - len(lead) - 16, 0), start) if lead else -1
         return found if found >= 0 and not self._text[found + len(lead) : start].strip() else start
+
+
+def _own_end(gap: str, tail: str) -> int:
+    """How much of `gap` is the rest of the message's own text, which the template may have trimmed."""
+    if gap.startswith(tail):
+        return len(tail)
+    core = tail.strip()
+    return gap.index(core) + len(core) if core and gap.lstrip().startswith(core) else 0
 
 
 def _dropped(index: int, message: dict[str, Any], kind: str) -> TemplateError:

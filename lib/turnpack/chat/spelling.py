@@ -1,5 +1,6 @@
 """Templates want a conversation spelled in different ways. This tries each way once, and keeps the best."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -32,6 +33,7 @@ _REASONING_FIELDS = (
     (),
 )
 _PRINTED_PARTS = re.compile(r"""type\\?["']: \\?["'](text|image)""")
+_REFUSAL = (1,)  # worse than any rendering but one that prints its parts
 _GARBLED = re.compile(r"""\\"needle\\"|\{'needle': '|None""")  # encoded twice, or printed by Python
 
 
@@ -41,9 +43,10 @@ class Spelling:
     arguments_as_text: bool = False
     omit_empty: bool = False  # beside calls. This is how transformers hands a null on to a template.
     reasoning_fields: tuple[str, ...] = _REASONING_FIELDS[0]
+    blank_reasoning: bool = False  # on answers that have none
 
     def __call__(self, messages: Messages) -> list[dict[str, Any]]:
-        as_given = self.parts == "as given"
+        as_given = self.parts == "as given" and not self.blank_reasoning
         return [
             message if as_given and len(message) == 2 and type(message["content"]) is str else self._spell(message)
             for message in messages
@@ -52,8 +55,8 @@ class Spelling:
     def _spell(self, message: dict[str, Any]) -> dict[str, Any]:
         spelled = message | {"content": self._content(message["content"])}
         spelled.pop("weight", None)
-        if "reasoning_content" in spelled:
-            spelled |= dict.fromkeys(self.reasoning_fields, spelled.pop("reasoning_content"))
+        if "reasoning_content" in spelled or (self.blank_reasoning and message["role"] == "assistant"):
+            spelled |= dict.fromkeys(self.reasoning_fields, spelled.pop("reasoning_content", ""))
         if "tool_calls" in spelled:
             if self.arguments_as_text:
                 spelled["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
@@ -138,7 +141,7 @@ def best_spelling(render: Callable[[Messages], str], needs: Needs, stop: str) ->
         except TemplateError as error:
             if error.reason != REFUSED:
                 raise
-            return (1,)
+            return _REFUSAL
         shown = set(re.findall(r"Kv[tr]\d+", text))
         return (
             2 * bool(_PRINTED_PARTS.search(text)),
@@ -153,4 +156,7 @@ def best_spelling(render: Callable[[Messages], str], needs: Needs, stop: str) ->
     parts += ["never"] * (bool(needs.roles_with_parts) and not needs.images)
     either = (False, True) if needs.calls else (False,)
     fields = _REASONING_FIELDS if needs.reasoning else _REASONING_FIELDS[:1]
-    return min(itertools.starmap(Spelling, itertools.product(parts, either, either, fields)), key=faults)
+    usual = list(itertools.starmap(Spelling, itertools.product(parts, either, either, fields)))
+    if faults(best := min(usual, key=faults)) != _REFUSAL:
+        return best
+    return min([best, *(dataclasses.replace(spelling, blank_reasoning=True) for spelling in usual)], key=faults)

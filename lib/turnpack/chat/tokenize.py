@@ -45,5 +45,14 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     kept = table[:, 2] != _IMAGE
     starts, stops = (spans + offsets[owners, None])[kept].T
     return Tokenized(
-        tokens, offsets, starts, stops, table[kept, 3], scales[kept], owners[kept], media, origins, by_fast
+        np.asarray(tokens, np.int32),
+        offsets,
+        starts,
+        stops,
+        table[kept, 3],
+        scales[kept],
+        owners[kept],
+        media,
+        origins,
+        by_fast,
     )

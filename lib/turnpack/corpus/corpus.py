@@ -153,7 +153,9 @@ class Corpus(Sequence[Example]):
 
 def open_corpus(folder: Path, manifest: Manifest, pixels: Callable[[Example], Pixels] | None) -> Corpus:
     manifest.check(folder)
-    if pixels is None and manifest.processor:
+    if pixels is None and any(shard.images for shard in manifest.shards):
+        if manifest.processor is None:
+            raise ValueError(f"{folder} has images and no stored processor. Open it with chat=.")
         pixels = Vision(functools.partial(_stored_processor, folder / manifest.processor))
     shards = [(shard.examples, Mapped(folder / shard.name, shard, pixels)) for shard in manifest.shards]
     return Corpus(shards, manifest.report, manifest.fingerprint, manifest.pad_id)

@@ -127,10 +127,14 @@ class _Build:
             return None
         return None if _lacks_images(found[1]) else found
 
-    def _save_processor(self) -> str:
+    def _save_processor(self) -> str | None:
         assert self._recipe.chat._vision is not None
         self._claim(name := f"processor-00000-{self._key}")
-        self._recipe.chat._vision.processor().save_pretrained(self._folder / name)
+        try:
+            self._recipe.chat._vision.processor().save_pretrained(self._folder / name)
+        except (AttributeError, TypeError, ValueError) as error:  # as for one that was put together by hand
+            _log.warning("The processor cannot be saved (%r), so Corpus.open will need chat=.", error)
+            return None
         return name
 
     def _claim(self, stem: str) -> None:

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnpack.corpus.report import Report, report_from
+from turnpack.corpus.report import Report, from_stored, to_stored
 from turnpack.corpus.shard_file import ShardFile, damaged, is_intact, write_whole
 from turnpack.errors import DataError
 
@@ -32,7 +32,7 @@ class Manifest:
     report: Report
 
     def write(self, folder: Path) -> None:
-        fields = {"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self) | {"report": self.report.as_dict()}
+        fields = {"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self) | {"report": to_stored(self.report)}
         write_whole(folder / NAME, json.dumps(fields, indent=1).encode(), NAME)
 
     def check(self, folder: Path) -> None:
@@ -59,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
             if any(Path(name).name != name for name in [fields["processor"] or "", *(shard.name for shard in shards)]):
                 raise ValueError("it names a file outside its folder")
             plain = (fields[name] for name in ("fingerprint", "pad_id", "call", "processor"))
-            return Manifest(*plain, shards, report_from(fields["report"]))  # type: ignore[call-arg]
+            return Manifest(*plain, shards, from_stored(fields["report"]))  # type: ignore[call-arg]
     except (FileNotFoundError, NotADirectoryError):
         text = f"{folder} holds no whole corpus: it has no {NAME}. Check the path, or call prepare to finish it."
         raise DataError(text, reason="no corpus") from None

@@ -117,8 +117,13 @@ def measured(accounts: Report, lengths: Ints, trained: Ints) -> Report:
     )
 
 
-def report_from(stored: Mapping[str, Any]) -> Report:
-    """The accounts in what `as_dict` gave."""
+def to_stored(report: Report) -> dict[str, Any]:
+    """The accounts of the rows, as JSON values. The other figures are worked out from the examples."""
+    fields = dataclasses.asdict(report)
+    return {name: fields[name] for name in ("rows_read", "cut", "dropped", "notes", "tokenizers")}
+
+
+def from_stored(stored: Mapping[str, Any]) -> Report:
     cut, dropped, notes = (
         {reason: Count(entry["count"], tuple(entry["rows"]), entry["first"]) for reason, entry in stored[kind].items()}
         for kind in ("cut", "dropped", "notes")

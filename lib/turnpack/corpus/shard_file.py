@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from turnpack.corpus.report import Report, report_from
+from turnpack.corpus.report import Report, from_stored, to_stored
 from turnpack.corpus.shard import Details, Shard
 from turnpack.errors import DataError
 from turnpack.values import Example, Image, Pixels
@@ -56,7 +56,7 @@ def write_shard(shard: Shard, report: Report, folder: Path, stem: str) -> ShardF
         "images": pa.array([[_stored(image) for image in own] for own in images], pa.list_(_IMAGE)),
     })  # fmt: skip
     stamp = image_stamp(shard)
-    schema = batch.schema.with_metadata({"turnpack": json.dumps({"report": report.as_dict(), "images": stamp})})
+    schema = batch.schema.with_metadata({"turnpack": json.dumps({"report": to_stored(report), "images": stamp})})
     with pa.ipc.new_stream(sink := pa.BufferOutputStream(), schema) as writer:
         writer.write_batch(batch)
     data = sink.getvalue()
@@ -87,7 +87,7 @@ def finished_shard(path: Path) -> tuple[ShardFile, Report] | None:
     if image_stamp(shard) != noted["images"]:
         return None
     entry = ShardFile(path.name, path.stat().st_size, len(shard), _index_digest(shard), noted["images"])
-    return entry, report_from(noted["report"])
+    return entry, from_stored(noted["report"])
 
 
 def is_intact(path: Path) -> bool:

@@ -1,0 +1,123 @@
+import itertools
+import json
+
+import grain
+import numpy as np
+import pytest
+
+from tests.support.examples import numbered, order_of, random_examples
+from turnpack import DataError, batches
+from turnpack.batching import dataset
+
+EXAMPLES = random_examples(53)
+
+
+def run(examples=EXAMPLES, **options):
+    return batches(examples, **{"seq_len": 24, "global_batch_size": 4, "epochs": 2} | options)
+
+
+def state_after(steps, chosen):
+    iterator = chosen.iterate()
+    list(itertools.islice(iterator, steps))
+    return json.loads(json.dumps(iterator.get_state()))
+
+
+def test_every_restore_gives_the_rest_of_the_unbroken_run():
+    chosen = run(numbered([6, 6, 3]), seq_len=8, global_batch_size=1)
+    for step in range(len(chosen) + 1):
+        np.testing.assert_equal(list(chosen.iterate(state_after(step, chosen))), list(chosen)[step:])
+
+
+@pytest.mark.parametrize("world_size", [1, 4])
+@pytest.mark.parametrize("packing", ["none", "in_batch", "offline"])
+def test_a_state_restores_on_another_number_of_ranks_and_for_a_longer_run(packing, world_size):
+    state = state_after(3, run(packing=packing, rank=1, world_size=2))
+    options = {"packing": packing, "epochs": 3, "micro_batch_size": 1}
+    ranks = [run(**options, rank=rank, world_size=world_size).iterate(state) for rank in range(world_size)]
+    assert order_of(batch for step in zip(*ranks, strict=True) for batch in step) == order_of(list(run(**options))[3:])
+
+
+def test_a_finished_run_that_is_made_longer_neither_repeats_nor_skips():
+    short, long = run(packing="none", epochs=1), run(packing="none", epochs=2)
+    assert order_of(short) + order_of(long.iterate(state_after(len(short), short))) == order_of(long)
+
+
+def test_workers_change_neither_the_batches_nor_the_state():
+    chosen = run(packing="none")
+    iterator = chosen.iterate(state_after(2, chosen), workers=2)
+    taken = list(itertools.islice(iterator, 3))
+    assert iterator.get_state() == state_after(5, chosen)
+    np.testing.assert_equal(taken + list(iterator), list(chosen)[2:])
+    iterator.close()
+
+
+def test_grains_own_prefetch_gives_the_same_batches():
+    chosen = run(numbered([3] * 12), packing="none", epochs=1)
+    np.testing.assert_equal(list(chosen.to_iter_dataset().mp_prefetch(grain.MultiprocessingOptions(2))), list(chosen))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"seq_len": 48}, "seq_len was 24"),
+        ({"packing": "none"}, "packing was 'offline'"),
+        ({"align": 2}, "align was 1"),
+        ({"shuffle": False}, "shuffle was True"),
+        ({"max_segments": 2}, "max_segments"),
+        ({"global_batch_size": 8}, "global_batch_size was 4"),
+        ({"examples": EXAMPLES[::-1]}, "the data's fingerprint"),
+    ],
+)
+def test_a_state_refuses_another_run_and_says_what_differs(change, named):
+    with pytest.raises(ValueError, match=named):
+        run(**change).iterate(state_after(1, run()))
+
+
+def test_a_state_refuses_another_lazy_chain():
+    first, second = (run(grain.MapDataset.source(random_examples(53, seed=s)), packing="none") for s in (0, 1))
+    with pytest.raises(ValueError, match="fingerprint"):
+        second.iterate(state_after(1, first))
+
+
+def test_a_state_notices_that_grains_order_has_changed(monkeypatch):
+    state = state_after(1, run())
+    monkeypatch.setattr(dataset, "shuffled", lambda place, size, seed: place % size)
+    with pytest.raises(ValueError, match="Grain's shuffle has changed"):
+        run().iterate(state)
+
+
+@pytest.mark.parametrize(
+    ("state", "complaint"), [({"next_index": 3}, "get_state"), ({"version": 2, "position": 0}, "Upgrade")]
+)
+def test_a_foreign_or_newer_state_is_refused(state, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        run().iterate(state)
+
+
+def test_a_state_of_version_1_restores():
+    chosen = run(numbered([(index * 7) % 11 + 2 for index in range(20)]), seed=3, epochs=4)
+    state = {
+        "version": 1,
+        "position": 8,
+        "seed": 3,
+        "seq_len": 24,
+        "global_batch_size": 4,
+        "align": 1,
+        "fingerprint": "5a8495d6c61d8715d58686a571d609d0",
+        "packing": "offline",
+        "shuffle": True,
+        "max_segments": 0,
+        "order": "1 0 5 4",
+    }
+    np.testing.assert_equal(next(chosen.iterate(state)), chosen[2])
+
+
+def test_a_step_that_fails_is_not_passed_over():
+    iterator = iter(
+        run(grain.MapDataset.source(numbered([3, 99, 3])), packing="none", global_batch_size=1, shuffle=False)
+    )
+    next(iterator)
+    for _ in range(2):
+        with pytest.raises(DataError, match="Example 1 has 99 tokens"):
+            next(iterator)

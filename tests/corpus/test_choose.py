@@ -1,0 +1,113 @@
+import collections
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.support.examples import numbered, order_of, random_examples, rows_of
+from tests.support.masks import exchanges
+from tests.support.tokenizers import stock
+from turnpack import Corpus, batches, mix, prepare, split
+
+ROWS = [exchanges(f"q{number}", "a", id=number) for number in range(1000)]
+EXAMPLES = numbered([4] * 5 + [12] * 60)
+SMALL, LARGE = Corpus.from_examples(EXAMPLES[:5]), Corpus.from_examples(EXAMPLES[5:])
+BOTH = {"small": SMALL, "large": LARGE}
+
+
+def sides(rows, template="smollm2", seed=0, **options):
+    parts = split(prepare(rows, stock(template), **options), validation=0.1, test=0.2, seed=seed)
+    return [{example.origin.columns["id"] for example in part} for part in parts]
+
+
+def test_the_parts_share_out_the_rows_by_seed():
+    train, validation, test = sides(ROWS)
+    assert sorted([*train, *validation, *test]) == list(range(1000))
+    assert (len(validation), len(test)) == pytest.approx((100, 200), abs=35)
+    assert sides(ROWS, seed=1)[1] != validation
+
+
+def test_a_row_stays_on_its_side_when_the_data_grows_or_the_model_changes():
+    grown = sides(ROWS[::-1], "llama3")
+    assert sides(ROWS[300:600]) == [side & set(range(300, 600)) for side in grown]
+
+
+def test_all_examples_of_a_row_stay_together():
+    vary = lambda c: [exchanges(f"{c['id']} {n}", "a", id=c["id"]) for n in range(3)]  # noqa: E731
+    assert sides(ROWS, steps=[vary]) == sides(ROWS)
+
+
+def test_parts_and_mixtures_are_the_same_in_every_release():
+    assert sorted(sides(ROWS[:60])[1]) == [8, 31, 37, 52, 59]
+    assert order_of(
+        batches(mix(BOTH, [1, 1], size=6), seq_len=12, global_batch_size=1, packing="none", shuffle=False)
+    ) == [0, 2, 4, 18, 27, 62]
+
+
+def test_parts_copy_no_tokens_and_have_their_own_figures():
+    train, validation, test = split(LARGE, validation=0.3)
+    assert np.shares_memory(train[0].tokens, LARGE[train[0].origin.row].tokens)
+    assert train.report.tokens + validation.report.tokens == LARGE.report.tokens
+    assert len({LARGE.fingerprint, train.fingerprint, validation.fingerprint}) == 3
+    assert len(test) == 0
+
+
+def counts(mixture):
+    return collections.Counter(int(example.tokens[0]) // 1000 - 1 for example in mixture)
+
+
+def test_without_weights_each_source_is_there_once():
+    assert list(mix(BOTH)) == EXAMPLES
+
+
+def test_by_default_a_mixture_leaves_no_example_out_and_repeats_evenly():
+    seen = counts(mix(BOTH, {"large": 5, "small": 1}))
+    assert [seen[number] for number in range(5, 65)] == [1] * 60
+    assert sorted(seen[number] for number in range(5)) == [2, 2, 2, 3, 3]
+
+
+def test_weights_can_count_trained_tokens():
+    mixture = mix(BOTH, [1, 3], by="tokens", size=200)
+    trained = collections.Counter()
+    for example in mixture:
+        trained[example.origin.source] += example.weights.sum()
+    assert len(mixture) == 200
+    assert trained["large"] == 3 * trained["small"]
+
+
+def test_a_source_that_is_only_sampled_is_logged(caplog):
+    assert max(counts(mix(BOTH, [1, 9], size=20)).values()) == 1
+    assert "18 of the 60 examples of 'large'" in caplog.text
+
+
+def test_packs_mix_sources_keep_copies_apart_and_say_whose_each_token_is():
+    examples = random_examples(205)
+    mixture = mix({"small": Corpus.from_examples(examples[:5]), "large": Corpus.from_examples(examples[5:])}, [1, 4])
+    run = batches(mixture, seq_len=64, global_batch_size=4)
+    rows = [row for batch in run for row in rows_of(batch) if row]
+    assert collections.Counter(itertools.chain(*rows)) == counts(mixture)
+    assert all(len(set(row)) == len(row) for row in rows)
+    assert any(min(row) < 5 <= max(row) for row in rows)
+    for batch in run:
+        wanted = np.where(batch["segment_ids"] == 0, -1, batch["tokens"] >= 6000)
+        np.testing.assert_array_equal(batch["source_ids"], wanted.astype(np.int32), strict=True)
+    assert mixture.sources == ("small", "large")
+
+
+def test_a_state_belongs_to_its_mixture():
+    first, same, other = (batches(mix(BOTH, w), seq_len=24, global_batch_size=2) for w in ([1, 1], [2, 2], [1, 2]))
+    next(iterator := iter(first))
+    np.testing.assert_equal(list(same.iterate(iterator.get_state())), list(first)[1:])
+    with pytest.raises(ValueError, match="fingerprint"):
+        other.iterate(iterator.get_state())
+
+
+@pytest.mark.parametrize("weights", [[1], [0, 0], [1, -1], {"small": 1, "big": 1}, [1, 1e-9]])
+def test_impossible_weights_are_refused(weights):
+    with pytest.raises(ValueError, match="weights"):
+        mix(BOTH, weights)
+
+
+def test_impossible_shares_are_refused():
+    with pytest.raises(ValueError, match="less than 1"):
+        split(LARGE, validation=100)
