@@ -37,7 +37,7 @@ def test_a_table_is_read_however_it_was_saved(read, write, form):
 
 
 def test_cells_stay_text(read, write):
-    cells = ["007", "NA", "null", "1.0", "TRUE", "2024-01-02", " padded "]
+    cells = ["007", "NA", "null", "1.0", "TRUE", "2024-01-02", " padded ", "text", "| input | output |"]
     assert read(write("rows.csv", "\n".join(["text", *cells]))) == [{"text": cell} for cell in cells]
 
 

@@ -62,7 +62,12 @@ def test_the_items_of_an_array_know_their_first_line(write):
 
 @pytest.mark.parametrize(
     ("bad", "reason"),
-    [(b'{"text": "a",}', "invalid JSON"), (b"[1, 2]", "wrong type"), (b'{"text": "caf\xe9"}', "not UTF-8")],
+    [
+        (b'{"text": "a",}', "invalid JSON"),
+        (b'{"messages": [', "invalid JSON"),
+        (b"[1, 2]", "wrong type"),
+        (b'{"text": "caf\xe9"}', "not UTF-8"),
+    ],
 )
 @pytest.mark.parametrize("at", [0, 2])
 def test_a_bad_line_is_named_and_spoils_no_other(read, write, bad, reason, at):

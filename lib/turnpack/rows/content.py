@@ -37,8 +37,11 @@ def normalize_content(content: Any, role: str) -> tuple[str | list[dict[str, Any
 
 def take_first(fields: dict[str, Any], *names: str) -> Any:
     """The first of several spellings of one field that says something. All are used up."""
-    found = [value for name in names if (value := fields.pop(name, None)) is not None]
-    return next((value for value in found if not (isinstance(value, str) and not value)), found[0] if found else None)
+    first = None
+    for name in names:
+        if (value := fields.pop(name, None)) is not None and (first is None or (isinstance(first, str) and not first)):
+            first = value
+    return first
 
 
 def _is_part(item: object) -> bool:

@@ -59,7 +59,7 @@ def _rows(text: Iterator[str], name: str, expected: Collection[str], usual: str)
     for line, cells in records:
         if isinstance(cells, DataError):
             yield line, cells
-        elif (names := _trimmed(cells)) and names != header:  # files that were joined repeat their header
+        elif (names := _trimmed(cells)) and not (len(names) > 1 and names == header):  # joined files repeat it
             yield line, _row(header, cells, separator)
 
 
@@ -87,15 +87,15 @@ def _records(
 
 
 def _find_header(head: Sequence[str], expected: Collection[str], usual: str) -> tuple[int, str]:
-    """The header's line and separator: where most expected names stand, else the first line of many cells."""
-    best, found = (-1, False, 0, 0), (0, usual)
+    """The header's line and separator: the first line with expected names, else the first of several cells."""
+    best, found = (-1, False, 0, 0, 0), (0, usual)
     for separator in dict.fromkeys(usual + _SEPARATORS):
         titles_only = True
         for number, line in enumerate(head):
             cells = _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
             names = [column_name(cell).lower() for cell in cells if cell and not cell.lower().startswith("sep=")]
             known = len({name for name in names if name in expected})
-            rank = (min(known, 2), known > 0 or len(names) > 1, -number, len(names))
+            rank = (known > 0, known > 0 or len(names) > 1, -number, known, len(names))
             if names and (titles_only or known > 1) and rank > best:
                 best, found = rank, (number, separator)
             titles_only &= len(names) < 2

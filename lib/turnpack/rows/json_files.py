@@ -72,10 +72,12 @@ def has_one_row_a_line(stream: IO[bytes], *, claimed: bool) -> bool:
     """Tells JSON Lines from a JSON document, as files of either kind come under either extension."""
     lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: stream.readline(BLOCK_BYTES), b""))
     filled = filter(bytes.strip, lines)
-    line, second = next(filled, b""), next(filled, b"").strip()
+    line, second = next(filled, b""), next(filled, b"").rstrip()
     first = line.strip()
     closed = line.endswith(b"\n") and first[:1] + first[-1:] in (b"{}", b"[]")
-    if closed and second[:1] in (b"{", b"["):
+    if closed and second.lstrip()[:1] in (b"{", b"["):
+        return True
+    if claimed and first != b"[" and second[:1] + second[-1:] == b"{}":  # the first row alone is broken
         return True
     opens_document = first == b"{" or first.startswith(b"[") or (first.startswith(b"{") and first.endswith(b"["))
     return claimed and not opens_document and b"}\r{" not in first

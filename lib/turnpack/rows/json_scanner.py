@@ -8,14 +8,13 @@ from typing import IO, Any, TypeAlias
 
 from turnpack.errors import DataError
 from turnpack.rows.blocks import BLOCK_BYTES
-from turnpack.rows.limits import MAX_ROW_BYTES, brief, check_json_size, not_utf8, too_deep, too_large
+from turnpack.rows.limits import DECODER, MAX_ROW_BYTES, brief, check_json_size, not_utf8, too_deep, too_large
 from turnpack.values import Origin
 
 Item: TypeAlias = tuple[int, str, Any]
 """A value's first line, its text and the value."""
 
 _VISIBLE = re.compile(r"[^\s\ufeff]")
-_DECODER = json.JSONDecoder()
 _LONGEST_WORD = 16  # a literal or an escape that the end of the buffer cuts fails at most this far from that end
 
 
@@ -87,7 +86,7 @@ class Scanner:
         self._peek()
         while True:
             try:
-                value, stop = _DECODER.raw_decode(self._text, self._at)
+                value, stop = DECODER.raw_decode(self._text, self._at)
                 if isinstance(value, dict) or len(self._text) - stop > _LONGEST_WORD or not self._more():
                     break  # a number near the end of the buffer may go on
             except json.JSONDecodeError as error:

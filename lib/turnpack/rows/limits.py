@@ -16,6 +16,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 MAX_IMAGE_PIXELS = 64_000_000
 
+DECODER = json.JSONDecoder()
 _JSON_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[,\[{]')
 _MAX_MARKS = 3 * MAX_VALUES  # a value brings at most its key, itself and a comma
 _NESTING = (dict, list, tuple)
@@ -56,7 +57,7 @@ def parse_json(text: str, what: str) -> Any:
             raise too_large()
         check_json_size(text, what)
     try:
-        return json.loads(text)
+        return DECODER.decode(text)
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 20, 0) : error.pos + 20]
         why = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}, near {near!r}"

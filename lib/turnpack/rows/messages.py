@@ -1,8 +1,6 @@
 """Messages, from any of their spellings to OpenAI's."""
 
 import datetime
-import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -87,9 +85,10 @@ def normalize_messages(turns: list[Any], roles: Mapping[str, str]) -> tuple[list
 
 
 def _size(value: object) -> int:
+    """Characters of text, and a few for each value, so that a flood of empty ones counts too."""
     if isinstance(value, dict):
-        return sum(_size(inner) for key, inner in value.items() if key != "image")
-    return sum(map(_size, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
+        value = [inner for key, inner in value.items() if key != "image"]
+    return len(value) if isinstance(value, str) else 8 + (sum(map(_size, value)) if isinstance(value, list) else 0)
 
 
 def _message(turn: Any, roles: Mapping[str, str]) -> dict[str, Any]:
@@ -121,8 +120,10 @@ def _message(turn: Any, roles: Mapping[str, str]) -> dict[str, Any]:
         text = f"The {role} message has no text. Its keys are {listed(turn)}. Put its text in `content`."
         raise DataError(text, reason="no content")
     if weights := [_weight(fields.pop(name), name) for name in _WEIGHTS if name in fields]:
-        message["weight"] = _weight(math.prod(weights), "weight")
-    return message | json_value({key: _undated(value) for key, value in fields.items()}, "The message")
+        message["weight"] = min(weights)
+    if fields:
+        message |= json_value({key: _undated(value) for key, value in fields.items()}, "The message")
+    return message
 
 
 def _key(key: Any) -> Any:
@@ -156,8 +157,8 @@ def _reasoning(value: object) -> str:
 def _weight(value: Any, name: str) -> float:
     number: Any = _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value
     number = number.item() if isinstance(number, np.generic) else number
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, int | float):
         raise wrong_type(f"`{name}`", value, "a number")
-    if number < 0 or not number < 1e30:
+    if not 0 <= number < 1e30:
         raise DataError(f"`{name}` is {brief(number)}. Make it finite and at least 0.", reason="bad weight")
     return float(number)

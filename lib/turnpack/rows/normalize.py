@@ -79,7 +79,10 @@ class Normalize:
             return cast(Conversation, turns | cells)
 
         messages, has_parts = normalize_messages(turns, self._roles)
-        if cells and not BESIDE.isdisjoint(cells):
+        if not (cells or has_parts):
+            plain: Any = {"messages": messages}
+            return plain
+        if not BESIDE.isdisjoint(cells):
             messages = take_beside(cells, messages)
         if has_parts or "image" in cells or "images" in cells:
             origin = origin_in(row)  # the rows of a chain know their file, and its blocks do not

@@ -19,6 +19,8 @@ def normalize_tools(given: Any, what: str) -> list[dict[str, Any]]:
 
 def normalize_calls(given: Any, *, numbered: bool = False) -> list[dict[str, Any]]:
     """With `numbered`, a call without an id gets a place for the one that `number_calls` gives it."""
+    if given is None:
+        return []
     calls = [_call(call) for call in _objects(given, "The tool call")]
     return [{"id": None} | call for call in calls] if numbered else calls
 
