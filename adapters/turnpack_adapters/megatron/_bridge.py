@@ -41,6 +41,8 @@ class ChatProvider(Splits, DatasetProvider):
             Under `"single"`, Bridge's own loader serves the same batches and resumes from its count of samples.
     """
 
+    __module__ = "turnpack_adapters.megatron"  # checkpoints record it, and Bridge will not load a private path
+
     micro_batch_size: int
     eval_micro_batch_size: int | None = None
     pad_to_max_length: bool = True

@@ -112,8 +112,8 @@ class Batches(grain.MapDataset):
         self._supply, self._schedule = supply, schedule
         self._pad_id = (supply.pad_id or 0) if pad_id is None else pad_id
         blend = None if isinstance(supply, Lazy) else supply._blend()
-        self._sources, identities = blend or (None, None)
-        self._packs = _plan(supply, schedule, identities)
+        self._sources: Ints | None = blend[0] if blend else None
+        self._packs = _plan(supply, schedule, blend[1] if blend else None)
         self._per_epoch = len(supply if self._packs is None else self._packs)
         self._start, self._end = 0, schedule.end(self._per_epoch)
         self._own_rows: Sequence[int] = range(schedule.share // schedule.samples_per_row)

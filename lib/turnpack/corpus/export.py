@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from turnpack.batching.collate import slots
 from turnpack.batching.order import shuffled
-from turnpack.batching.plan import plan_packs, require_geometry
+from turnpack.batching.plan import plan_packs
 from turnpack.corpus.corpus import Corpus
 from turnpack.errors import DataError, require_count
 from turnpack.values import Example, Ints
@@ -36,7 +36,9 @@ def export(corpus: Corpus, out: Path, *, seq_len: int, pad_seq_to_mult: int = 1,
     """
     require_count("pad_seq_to_mult", pad_seq_to_mult)
     require_count("eos_id", eos_id, 0)
-    require_geometry(seq_len, pad_seq_to_mult)
+    require_count("seq_len", seq_len)
+    if seq_len % pad_seq_to_mult:
+        raise ValueError(f"pad_seq_to_mult={pad_seq_to_mult} must divide seq_len={seq_len}.")
     if out.suffix not in (".parquet", ".pq"):
         raise ValueError(f"Bridge knows the format by the file's name, so {out.name!r} must end in .parquet.")
     lengths = corpus.lengths.astype(np.int64) - 1
