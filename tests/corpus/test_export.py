@@ -1,0 +1,72 @@
+"""The file's own form. That Bridge's reader gives back the targets is in tests/adapters/test_megatron.py."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+import turnpack
+from tests.support import images
+from turnpack import Corpus, DataError, Example
+from turnpack.corpus.export import export, metadata_path
+
+PAIR = [Example([10, 11, 12, 13, 2], [0, 0, 1, 1, 1]), Example([20, 21, 22], [0, 1, 1])]
+
+
+def test_ids_are_stored_as_they_are_and_the_mask_shifted(tmp_path):
+    out = tmp_path / "new" / "packs.parquet"
+    export(Corpus.from_examples(PAIR), out, seq_len=6, eos_id=2)
+    assert pq.read_table(out).to_pylist() == [
+        {"input_ids": [10, 11, 12, 13, 2, 20, 21, 22], "loss_mask": [0, 1, 1, 1, 0, 1, 1, 0], "seq_start_id": [0, 5]}
+    ]
+
+
+def test_examples_are_padded_with_eos_and_the_metadata_counts_their_slots(tmp_path):
+    out = tmp_path / "packs.parquet"
+    metadata = export(Corpus.from_examples(PAIR), out, seq_len=16, pad_seq_to_mult=4, eos_id=2)
+    assert pq.read_table(out)["input_ids"].to_pylist() == [[10, 11, 12, 13, 2, 20, 21, 22, 2, 2]]
+    assert json.loads(metadata_path(out).read_text()) == [metadata]
+    assert metadata == {
+        "dataset_max_seqlen": 4,
+        "max_samples_per_bin": 2,
+        "packing_factor": 2,
+        "packing_efficiency": 50,
+        "pack_size": 16,
+        "min_packed_seqlen": 8,
+    }
+
+
+def test_every_example_is_written_once_across_row_groups_and_not_by_length(tmp_path):
+    some = [Example([number] * (5 + number % 3), [1] * (5 + number % 3)) for number in range(1100)]
+    export(Corpus.from_examples(some), tmp_path / "packs.pq", seq_len=6, eos_id=2)
+    stored = pq.read_table(tmp_path / "packs.pq")["input_ids"].to_pylist()
+    assert sorted(stored) == [example.tokens.tolist() for example in some]
+    assert set(map(len, stored[:50])) == {5, 6, 7}
+
+
+def test_a_fractional_weight_is_refused_with_its_row_and_the_old_file_stays(tmp_path):
+    out = tmp_path / "packs.parquet"
+    export(Corpus.from_examples(PAIR), out, seq_len=8, eos_id=2)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(DataError, match=r"row 2: The example has the weight 0\.5"):
+        export(Corpus.from_examples([*PAIR, Example([5, 6], [0, 0.5])]), out, seq_len=8, eos_id=2)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_image_is_refused(tmp_path):
+    corpus = turnpack.prepare([images.image_row(images.drawing())], turnpack.ChatFormat(images.processor("gemma3")))
+    with pytest.raises(DataError, match="row 0: The example has an image"):
+        export(corpus, tmp_path / "packs.parquet", seq_len=128, eos_id=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "advice"),
+    [
+        ("packs.parquet", {"seq_len": 3}, "row 0: The example has 5 tokens"),
+        ("packs.parquet", {"seq_len": 10, "pad_seq_to_mult": 4}, "pad_seq_to_mult=4 must divide seq_len=10"),
+        ("packs.npy", {"seq_len": 8}, r"must end in \.parquet"),
+    ],
+)
+def test_impossible_settings_are_refused(tmp_path, name, options, advice):
+    with pytest.raises(ValueError, match=advice):
+        export(Corpus.from_examples(PAIR), tmp_path / name, eos_id=2, **options)
