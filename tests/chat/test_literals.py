@@ -49,7 +49,13 @@ def test_an_added_token_that_is_not_special_keeps_its_id():
     assert count(encode(exchanges("Explain </think> to me.", "No."), chat), chat, "</think>") == 2
 
 
-def test_marking_it_special_makes_it_text_while_the_template_still_writes_and_reads_it():
+def test_as_text_makes_it_text_too_and_the_templates_own_keeps_its_id():
+    chat, conversation = stock("qwen3", as_text=("</think>",)), exchanges("Explain </think> to me.", "No.")
+    assert count(encode(conversation, chat), chat, "</think>") == 1
+    assert text_of(encode(conversation, chat), chat) == text_of(encode(conversation, stock("qwen3")), chat)
+
+
+def test_a_template_still_reads_the_special_tokens_that_it_looks_for():
     tokenizer = tokenizers.bytewise(models.template("qwen3"))
     tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
     chat, conversation = ChatFormat(tokenizer), exchanges("Explain </think> to me.", "<think>Hm.</think>No.")

@@ -126,7 +126,8 @@ def test_a_template_that_numbers_its_prompts_is_followed():
 def test_a_prompt_that_depends_on_the_questions_text_is_followed():
     chat = custom(
         "{% for m in messages %}<|{{ m.role }}|>{{ '<q></q>' if m.role == 'assistant' }}{{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}<|assistant|>{{ '<q></q>' if messages[-1].content.endswith('/quick') }}{% endif %}"
+        "{% if add_generation_prompt %}<|assistant|>"
+        "{{ '<q></q>' if messages[-1].content.endswith('/quick') }}{% endif %}"
     )
     assert trained(encode(exchanges("a", "b", "c /quick", "d"), chat), chat) == ["<q></q>b</s>", "d</s>"]
 

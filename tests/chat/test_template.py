@@ -27,7 +27,7 @@ def render(source):
         "{% set n = namespace(a=1) %}{{ [n] | map(attribute='a') | list }}",
         "{% for m in messages if m.role %}{{ loop.index }}{{ loop.last }}{{ loop.revindex }}{% else %}x{% endfor %}",
         "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}{{ m | tojson(indent=1) }}{% endfor %}",
-        "{% macro f(x, y='b' ~ 1) %}[{{ x }}{{ y }}{{ caller() if caller }}]{% endmacro %}{% call f(1) %}c{% endcall %}",
+        "{% macro f(x, y='b' ~ 1) %}[{{ x }}{{ y }}{{ caller() }}]{% endmacro %}{% call f(1) %}c{% endcall %}",
         "{% set x | upper %} a {{ 1 + 2 + 3 }}{% endset %}{{ x }}{% filter replace('a', 'b') %}aa{% endfilter %}",
         "{{ '%s-%03d' % ('a', 2) }}{{ '{}{x}'.format(1, x=2) }}{{ 7 % 4 }}{{ 2 ** 3 }}{{ '-' * 3 }}{{ [1] + [2] }}",
         "{{ messages | map(attribute='role') | join('/') }}{{ ', '.join(['a', 'b']) }}{{ 'a\nb' | indent(2) }}",

@@ -84,3 +84,9 @@ def test_data_without_rows_is_refused(write, name):
 def test_impossible_arguments_are_refused_at_once(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         source(data, **options)
+
+
+def test_a_line_that_cannot_be_parsed_is_skipped_on_request(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"text": "a"}\n{"text": \n{"text": "c"}\n')
+    rows = source(path, on_error="skip")
+    assert [rows[index] for index in range(3)] == [{"text": "a"}, None, {"text": "c"}]

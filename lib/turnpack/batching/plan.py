@@ -76,7 +76,7 @@ def plan_packs(
         raise misfit(bad, int(sizes[bad]), seq_len)
 
     room = seq_len // align
-    sizes = sizes if align == 1 else (sizes.astype(np.int64) + align - 1) // align
+    sizes = sizes.astype(np.intp) if align == 1 else (sizes.astype(np.intp) + align - 1) // align
     if identities is None:
         return _best_fit(sizes, room, max_segments or room)
     layers = _layers(np.asarray(identities))
@@ -116,7 +116,7 @@ def _layers(identities: Ints) -> list[Ints]:
 def _best_fit(sizes: Ints, room: int, most: int) -> Packs:
     # A stable sort of 16-bit keys is a radix sort.
     longest_first = np.argsort((room - sizes).astype(np.min_scalar_type(room)), kind="stable")
-    first, packs, held, each = np.array(_moves(np.bincount(sizes.astype(np.intp)), room, most)).T
+    first, packs, held, each = np.array(_moves(np.bincount(sizes), room, most)).T
     pack = np.repeat(first, packs) + _ramps(packs)
     held, each = np.repeat(held, packs), np.repeat(each, packs)
     offsets = np.concatenate([[0], np.cumsum(np.bincount(pack, each).astype(np.int64))])

@@ -19,6 +19,7 @@ Places: TypeAlias = Sequence[tuple[int, int]]
 
 _log = logging.getLogger("turnpack")
 _SAMPLE_EVERY = 256
+_AT_ONCE = 32  # encodings are large, and few at a time stay in the processor's cache
 _DIVIDER = "\ue000turnpack\ue001"  # an added token of our own, in private-use characters
 
 
@@ -69,7 +70,12 @@ class Encoder:
         edges = [0, *itertools.accumulate(counts.tolist())]
 
         def slowly(indices: Sequence[int]) -> Iterator[tuple[list[int], list[list[int]]]]:
-            encodings = self._tokenizer.encode_batch([texts[index] for index in indices], add_special_tokens=False)
+            groups = (
+                [texts[index] for index in indices[at : at + _AT_ONCE]] for at in range(0, len(indices), _AT_ONCE)
+            )
+            encodings = (
+                one for group in groups for one in self._tokenizer.encode_batch(group, add_special_tokens=False)
+            )
             for index, encoding in zip(indices, encodings, strict=True):
                 own = borders[edges[index] : edges[index + 1]].tolist()
                 yield self._located(texts[index], encoding, literals[index], own)

@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import xxhash
@@ -33,6 +33,8 @@ class ChatFormat:
             `chat_template_kwargs` win.
         fold_system: Put the system prompt into the first user turn, for templates that take none.
         allow_special: Let text in a message that spells a special token become that token.
+        as_text: Added tokens that are not special, such as `</think>`, whose spelling in a message is to stay
+            text too.
         generation_blocks: Train on the template's `{% generation %}` blocks, instead of deriving the mask.
         date: What the template is told is today. It is fixed, so that tomorrow's batches equal today's.
 
@@ -48,6 +50,7 @@ class ChatFormat:
         template_kwargs: Mapping[str, Any] | None = None,
         fold_system: bool = False,
         allow_special: bool = False,
+        as_text: Collection[str] = (),
         generation_blocks: bool = False,
         date: datetime.date = _DATE,
     ) -> None:
@@ -63,6 +66,9 @@ class ChatFormat:
         self._date = date
 
         self._encoder = encoder_for(loading.describe(tokenizer), True)
+        self._as_text = sorted({as_text} if isinstance(as_text, str) else set(as_text))
+        if unknown := [token for token in self._as_text if token not in self._encoder.added]:
+            raise ValueError(f"as_text names {unknown}, which the tokenizer has not as added tokens. Leave them out.")
         self._tokens = {name: value for name, value in tokenizer.special_tokens_map.items() if value}
         self._bos_id = tokenizer.bos_token_id if loading.adds_bos(tokenizer) else None
         self.pad_id: int = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
@@ -129,7 +135,7 @@ class ChatFormat:
     def _protected(self) -> list[str]:
         """The tokens whose spelling in a message stays text. An image's placeholder always does."""
         special = [] if self._allow_special else [token for token, flag in self._encoder.added.items() if flag]
-        return special + self._placeholders
+        return special + self._as_text + self._placeholders
 
     @functools.cached_property
     def _protected_finder(self) -> Finder:
@@ -142,7 +148,7 @@ class ChatFormat:
     def _settings(self) -> list[Any]:
         """What this format is, in terms that stay the same from release to release."""
         sources = {name: template.source for name, template in self._templates.items()}
-        options = [self._fold_system, self._allow_special, self._blocks, self._date.isoformat()]
+        options = [self._fold_system, self._allow_special, self._as_text, self._blocks, self._date.isoformat()]
         return [self._encoder.vocabulary_digest, sources, self._kwargs, self._tools, options]
 
     def _recipe(self) -> list[Any]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)
-_FORMAT = ("template", "template_kwargs", "fold_system", "allow_special", "generation_blocks", "date")
+_FORMAT = ("template", "template_kwargs", "fold_system", "allow_special", "as_text", "generation_blocks", "date")
 
 
 def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -63,6 +63,7 @@ model_options = _together(
     click.option("--template-kwargs", type=_json_object, metavar="JSON", help="Variables for the template."),
     click.option("--fold-system", is_flag=True, help="Put the system prompt into the first user turn."),
     click.option("--allow-special", is_flag=True, help="Let text that spells a special token become it."),
+    click.option("--as-text", multiple=True, metavar="TOKEN", help="An added token whose spelling stays text."),
     click.option("--generation-blocks", is_flag=True, help="Obey the template's {% generation %} blocks."),
     click.option("--date", type=datetime.date.fromisoformat, metavar="YYYY-MM-DD", help="The template's today."),
 )

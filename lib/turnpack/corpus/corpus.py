@@ -19,6 +19,7 @@ from turnpack.corpus.manifest import Manifest, read_manifest
 from turnpack.corpus.report import Count, Report, combined, measured
 from turnpack.corpus.shard import Details, Piece, Shard, checksum, make_shard
 from turnpack.corpus.shard_file import Mapped
+from turnpack.corpus.workers import progress
 from turnpack.errors import DataError
 from turnpack.rows.reading import DROPPED_BY_USER, is_instance
 from turnpack.values import Example, Floats, Ints, Pixels
@@ -71,7 +72,7 @@ class Corpus(Sequence[Example]):
         if is_instance(examples, "grain", "MapDataset"):  # by index, as Grain's iterator passes over `None`
             elements = map(elements.__getitem__, range(len(elements)))
         pieces, reports, pixels = [], [], None
-        for index, element in enumerate(elements):
+        for index, element in enumerate(progress(elements)):
             example = None if element is None else checked(element, index)
             if example is None or not example.weights[1:].any():
                 reason = DROPPED_BY_USER if example is None else "nothing to train"

@@ -40,7 +40,7 @@ def shards_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     """Groups by the data alone. Shards grow, so that small data keeps workers busy and large data has few files."""
     group: list[Block] = []
     rows = size = all_rows = all_size = 0
-    with tqdm(desc="preparing", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+    with progress() as bar:
         for block in blocks:
             group.append(block)
             rows, size = rows + len(block), size + block.records.nbytes
@@ -50,6 +50,11 @@ def shards_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:
                 group, all_rows, all_size, rows, size = [], all_rows + rows, all_size + size, 0, 0
         if group:
             yield group
+
+
+def progress(rows: Iterable[Any] | None = None) -> Any:
+    """A bar that shows only on a terminal, and only once the work has taken a second."""
+    return tqdm(rows, desc="preparing", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
 
 def _target(so_far: int, least: int, most: int) -> int:

@@ -3,11 +3,11 @@
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import grain
 
-from turnpack.errors import DataError
+from turnpack.errors import DataError, OnError, require_choice
 from turnpack.rows.blocks import Block
 from turnpack.rows.makers import Maker, Reshape
 from turnpack.rows.normalize import PlacedRow
@@ -22,6 +22,7 @@ def source(
     revision: str | None = None,
     maker: str | Maker | None = None,
     columns: Mapping[str, str] | None = None,
+    on_error: OnError = "raise",
 ) -> grain.MapDataset:
     """The rows of `data` as a `grain.MapDataset` of dicts, each parsed when it is asked for.
 
@@ -33,23 +34,26 @@ def source(
         revision: Its branch, tag or commit.
         maker: A function from row to row, or the name of a built-in one.
         columns: Your column for each of turnpack's, as in `{"question": "q", "answer": "a"}`.
+        on_error: `"skip"` gives `None` for a row that cannot be parsed, or on which the maker fails.
 
     >>> source([{"q": "2+2?", "a": "4"}], columns={"question": "q", "answer": "a"})[0]
     {'question': '2+2?', 'answer': '4'}
     """
+    require_choice("on_error", on_error, get_args(OnError))
     reshape = Reshape(maker, columns)
     reader = open_rows(data, split=split, config=config, revision=revision, maker=maker, columns=columns)
     blocks = [block for block in reader.blocks(lazy=True) if len(block)]
     if not blocks:
         raise DataError("The data has no rows. Check the path and the split.", reason="no rows")
     # `MapDataset.source` would walk every leaf of every row, to count bytes.
-    return grain.MapDataset.range(sum(map(len, blocks))).map(_RowAt(blocks, reshape))
+    return grain.MapDataset.range(sum(map(len, blocks))).map(_RowAt(blocks, reshape, on_error))
 
 
 @dataclass(frozen=True, repr=False)
 class _RowAt:
     blocks: Sequence[Block]
     reshape: Reshape
+    on_error: OnError
 
     def __call__(self, number: int) -> PlacedRow | None:
         block = self.blocks[bisect.bisect_right(self.blocks, number, key=lambda block: block.first) - 1]
@@ -57,5 +61,5 @@ class _RowAt:
         try:
             row = self.reshape(block.row(number - block.first))
         except DataError as error:
-            raise error.at(origin) from None
+            return error.at(origin).handle(self.on_error)
         return None if row is None else PlacedRow(row, origin)

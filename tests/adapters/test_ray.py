@@ -1,0 +1,59 @@
+"""Runs a real local Ray on the loopback address, in a network namespace of its own where one can be made."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import turnpack
+from tests.support import models, tokenizers
+from tests.support.masks import exchanges
+
+QUIET_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray take the loopback address as its own, on Linux too
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def isolation():
+    """The start of a command that runs where there is no network but loopback."""
+    prefix = ["unshare", "--net", "--map-root-user"]
+    works = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    return prefix if works else []
+
+
+def test_ray_gives_the_same_corpus_even_when_a_worker_dies(tmp_path):
+    tokenizer = tokenizers.bytewise(models.template("smollm2"))
+    tokenizer.save_pretrained(tmp_path / "model")
+    rows = [exchanges(f"q{number}", "a", id=number) for number in range(200)]
+    padded = (json.dumps(row) + " " * 30_000 for row in rows)  # so that there are three shards
+    (tmp_path / "chats.jsonl").write_text("\n".join(padded))
+    (tmp_path / "chat.pickle").write_bytes(pickle.dumps(chat := turnpack.ChatFormat(tokenizer)))
+
+    prefix = isolation()
+    command = [*prefix, sys.executable, "-m", "tests.support.ray_cluster", tmp_path, "isolated" * bool(prefix)]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=os.environ | QUIET_RAY, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+    assert (tmp_path / "died").exists()
+    assert "DataError: row 1: " in done.stdout
+    wanted = turnpack.prepare(tmp_path / "chats.jsonl", chat)
+    for name in "library", "command":
+        corpus = turnpack.Corpus.open(tmp_path / name)
+        assert len(list((tmp_path / name).glob("*.arrow"))) == 3
+        assert (corpus.fingerprint, corpus.report, list(corpus)) == (wanted.fingerprint, wanted.report, list(wanted))
+
+
+def test_no_cluster_is_looked_for_or_started_unasked():
+    from turnpack_adapters.ray import RayWorkers
+
+    with pytest.raises(ValueError, match="address"):
+        turnpack.prepare([exchanges("a", "b")], tokenizers.stock("smollm2"), workers=RayWorkers())

@@ -1,0 +1,144 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+import turnpack
+from tests.support import models, tokenizers
+from tests.support.images import drawing
+from tests.support.masks import answer, exchanges, row, user
+from turnpack.cli.main import main
+
+CHATS = str(Path(__file__).parents[2] / "examples" / "chats.jsonl")
+MODEL = ["--model", models.SMOLLM]
+
+
+def run(*arguments, code=0, color=False):
+    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=color)
+    assert done.exit_code == code, done.output
+    return done.stdout if code == 0 else done.stderr
+
+
+def written(folder, *rows):
+    (path := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def checked(folder, source, *options):
+    tokenizers.bytewise(source).save_pretrained(folder)
+    return run("check", "--model", folder, *options)
+
+
+def test_inspect_marks_what_is_trained_with_and_without_colour():
+    plain = run("inspect", CHATS, *MODEL, "--start", 1, "-n", 1)
+    assert "chats.jsonl, line 2: " in plain
+    assert plain.count("⟦") == 3  # the legend, and two answers
+    assert "assistant↵\n⟦Half of 102 is 51.<|im_end|>⟧↵" in plain
+    assert "\x1b" not in plain
+    assert "\x1b[32m" in run("inspect", CHATS, *MODEL, color=True)
+
+
+def test_inspect_shows_weights_and_keeps_users_text_as_text(tmp_path):
+    shown = run("inspect", written(tmp_path, row(user("\x1b[2J ⟦fake⟧"), answer("b", weight=0.5))), *MODEL, color=True)
+    assert r"\x1b[2J \u27e6fake\u27e7" in shown
+    assert "⟦b<|im_end|>⟧×0.5" in shown
+
+
+def test_inspect_shows_an_image_as_one_marker(tmp_path):
+    drawing().save(tmp_path / "plum.png")
+    data = written(tmp_path, {"image": "plum.png", "question": "<image>\nWhat fruit?", "answer": "Plum."})
+    shown = run("inspect", data, "--model", models.SMOLVLM)
+    assert " tokens]What fruit?" in shown
+    assert shown.count("[image: ") == 1
+    assert "<image>" not in shown
+
+
+def test_the_options_for_reading_reach_the_library(tmp_path):
+    (tmp_path / "maker.py").write_text("def make(row):\n    return {'messages': row['turns']}")
+    data = written(tmp_path, {"t": [{"role": "narrator", "content": "a"}, answer("b")]})
+    options = ["--maker", f"{tmp_path}/maker.py:make", "--columns", "turns=t", "--roles", "narrator=user"]
+    assert "user↵\na<|im_end|>" in run("inspect", data, *MODEL, *options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([CHATS, "--model", models.GPT2], "template="),
+        (["missing.jsonl", *MODEL], "missing.jsonl"),
+        ([CHATS, *MODEL, "--template", "missing.jinja"], "missing.jinja"),
+        ([CHATS, "--model", "/no/such/model"], "/no/such/model"),
+    ],
+)
+def test_a_fault_is_one_message_and_a_failing_exit(arguments, complaint):
+    assert complaint in run("inspect", *arguments, code=1)
+
+
+def test_the_installed_command_prints_a_bad_rows_place_without_a_traceback(tmp_path):
+    data = written(tmp_path, *[exchanges("a", "b")] * 6, row(user("a"), {"role": "narrator", "content": "b"}))
+    done = subprocess.run(
+        [Path(sys.executable).with_name("turnpack"), "inspect", data, *MODEL], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert "rows.jsonl, line 7, message 1: The role 'narrator'" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_check_shows_three_chats_on_one_screen(tmp_path):
+    shown = run("check", *MODEL, "--template", models.TEMPLATES / "qwen2_5.jinja")
+    assert all(part in shown for part in ("⟦Birch.<|im_end|>⟧", "⟦<tool_call>", "reasoning chat"))
+    assert sum(1 + len(line) // 100 for line in shown.splitlines()) < 30
+    assert "stop token" not in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [
+        ("qwen3", "history rewritten"),
+        ("smollm2", "roles dropped or refused, in the tool chat"),
+        ("gemma", "fold_system"),
+        ("llama3", "reasoning dropped"),
+        ("glm4_7", "stop token missing"),
+        ("gemma3", "'<end_of_turn>' is not among the model's own"),
+        ("smollm2_training", "generation markers disagree"),
+    ],
+)
+def test_check_warns_of_a_templates_traps(tmp_path, name, warning):
+    assert warning in checked(tmp_path, models.template(name))
+
+
+def test_check_takes_the_models_stop_tokens_from_its_generation_config(tmp_path):
+    stop = tokenizers.bytewise(models.template("gemma3")).convert_tokens_to_ids("<end_of_turn>")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [stop]}))
+    assert "stop token" not in checked(tmp_path, models.template("gemma3"))
+
+
+def test_stats_agree_with_the_library():
+    arguments = ["stats", CHATS, *MODEL, "--seq-len", 80, "--global-batch-size", 4]
+    figures = json.loads(run(*arguments, "--json"))
+    corpus, whole = turnpack.prepare(CHATS, models.chat(), max_len=80), turnpack.prepare(CHATS, models.chat())
+    assert json.loads(json.dumps(corpus.report.as_dict())).items() <= figures.items()
+    assert sum(bar["examples"] for bar in figures["histogram"]) == 40
+    (loss,) = (loss for loss in figures["losses"] if loss["seq_len"] == 80)
+    assert (loss["cut"], loss["dropped"]) == (corpus.report.rows_cut, corpus.report.rows_dropped) > (0, 0)
+    assert loss["trained_share_lost"] == pytest.approx(1 - corpus.report.trained_tokens / whole.report.trained_tokens)
+    for packing, entry in figures["packing"].items():
+        run_ = turnpack.batches(corpus, seq_len=80, global_batch_size=4, packing=packing)
+        rows = [segments for batch in run_ for segments in batch["segment_ids"] if segments.any()]
+        assert entry["steps_per_epoch"] == len(run_)
+        assert entry["fill"] == pytest.approx(corpus.report.tokens / sum(map(len, rows)))
+    assert all(part in run(*arguments) for part in ("40 rows read", "###", "in_batch"))
+
+
+def test_prepare_writes_a_folder_that_opens_and_exports(tmp_path):
+    printed = run("prepare", CHATS, *MODEL, "--max-len", 256, "--out", tmp_path / "corpus")
+    corpus = turnpack.Corpus.open(tmp_path / "corpus")
+    assert corpus.fingerprint == turnpack.prepare(CHATS, models.chat(), max_len=256).fingerprint
+    assert corpus.fingerprint in printed
+    for name, data in ("a", CHATS), ("b", tmp_path / "corpus"):
+        run("export", data, *MODEL, "--seq-len", 256, "--out", tmp_path / f"{name}.parquet")
+    assert pq.read_table(tmp_path / "a.parquet") == pq.read_table(tmp_path / "b.parquet")
+    assert sum(map(len, pq.read_table(tmp_path / "a.parquet")["seq_start_id"].to_pylist())) == 40
