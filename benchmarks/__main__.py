@@ -8,10 +8,10 @@ import re
 import tempfile
 from pathlib import Path
 
-from benchmarks import peers, scale, speed
+from benchmarks import peers, scale, speed, stages
 from benchmarks.common import conversations, write_jsonl
 
-PARTS = ["speed", "packing", "scale", "peers"]
+PARTS = ["speed", "stages", "packing", "scale", "peers"]
 LIBRARIES = ["numpy", "transformers", "tokenizers", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
 
 
@@ -35,6 +35,7 @@ def main():
             print("With so few rows, fixed costs swamp the figures. Give files of 1,000 or more as DATA=.")
         parts = {
             "speed": lambda: speed.run(files, args.repeats),
+            "stages": lambda: stages.run(files, args.repeats),
             "packing": lambda: peers.packing(files, args.repeats),
             "scale": lambda: scale.run(files, folder, args.sizes),
             "peers": lambda: peers.run(files, args.repeats, args.chart),  # last, as it patches the process for Megatron

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import turnpack
+from turnpack.batching.collate import lay_out
 from turnpack.batching.labels import IGNORED, unshifted_labels
 from turnpack.batching.media import processor_arrays
 from turnpack.batching.offsets import dense_offsets, require_unpacked, sequence_indices
-from turnpack.values import Batch, Example
+from turnpack.values import Bare, Batch, Example
 from turnpack_adapters._tensors import Device, as_batch, tensor, tensors
 
 __all__ = ["PackedRows", "collate_rows", "to_hf"]
@@ -69,7 +70,7 @@ def _padding(batch: Batch, device: Device) -> dict[str, Any]:
 class _Row:
     """Not a dict, as the Trainer strips from those the keys that the model's signature lacks."""
 
-    examples: Sequence[Example]
+    examples: Sequence[Example | Bare]
     seq_len: int
     pad_id: int
 
@@ -99,7 +100,7 @@ class PackedRows:
 
 def collate_rows(rows: Sequence[_Row]) -> dict[str, Any]:
     """The Trainer's `data_collator` for `PackedRows`."""
-    batch = turnpack.collate([row.examples for row in rows], seq_len=rows[0].seq_len, pad_id=rows[0].pad_id)
+    batch = lay_out([row.examples for row in rows], rows[0].seq_len, rows[0].pad_id, align=1)
     inputs = to_hf(batch)
     del inputs["num_items_in_batch"]  # the Trainer counts over all ranks and accumulation steps
     return inputs

@@ -1,12 +1,11 @@
 """Runs `prepare` on a Ray cluster."""
 
+import collections
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-
-from turnpack.corpus.workers import in_order
 
 __all__ = ["RayWorkers"]
 
@@ -36,7 +35,12 @@ class RayWorkers:
             task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
             shared = [ray.put(function)]  # inside a list, Ray leaves it to the task to fetch
             ahead = 2 * int(ray.cluster_resources().get("CPU", 1)) + 1
-            yield from in_order(lambda job: task.remote(shared, job), _result, jobs, ahead)
+            pending: collections.deque[Any] = collections.deque()
+            for job in jobs:
+                pending.append(task.remote(shared, job))
+                if len(pending) >= ahead:
+                    yield _result(pending.popleft())
+            yield from map(_result, pending)
         finally:
             if joined:
                 ray.shutdown()

@@ -162,3 +162,16 @@ class Example:
             and np.array_equal(self.weights, other.weights)
             and self.media == other.media
         )
+
+
+class Bare:
+    """The arrays of an Example without images, which is all that a batch needs and far quicker to make."""
+
+    __slots__ = ("tokens", "weights")
+    origin = media = None
+
+    def __init__(self, tokens: NDArray[np.int32], weights: NDArray[np.float32]) -> None:
+        self.tokens, self.weights = tokens, weights
+
+    def __len__(self) -> int:
+        return len(self.tokens)

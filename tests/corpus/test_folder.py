@@ -234,3 +234,9 @@ def test_a_folder_of_version_1_opens_whole():
     assert str(corpus.report) == wanted["report"]
     run = batches(corpus, seq_len=64, global_batch_size=1, epochs=2)
     np.testing.assert_equal(next(run.iterate(wanted["state"]))["tokens"], wanted["next"])
+
+
+def test_with_workers_the_first_bad_row_is_the_one_that_is_named():
+    rows = [{"odd": 1} if number in (7, 4500) else row for number, row in enumerate(ROWS)]
+    with pytest.raises(DataError, match="row 7: "):
+        prepare(rows, CHAT, workers=2)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnpack.errors import require_count
-from turnpack.values import Batch, Example, Pixels
+from turnpack.values import Bare, Batch, Example, Ints, Pixels
 
 MEDIA_SIZES = "media_sizes"
 """int32 `[rows, arrays]`: how much of each processor array's first axis a row owns, the arrays by name."""
@@ -27,45 +27,59 @@ def collate(rows: Sequence[Sequence[Example]], *, seq_len: int | None = None, pa
     (array([[6, 7, 0, 9, 0, 0]], dtype=int32), array([[1, 1, 1, 2, 2, 0]], dtype=int32))
     """
     require_count("align", align)
-    needed = [sum(slots(len(example.tokens), align) for example in row) for row in rows]
-    width = max([align, *needed]) if seq_len is None else seq_len
-    if max(needed, default=0) > width:
+    return lay_out(rows, seq_len, pad_id, align)
+
+
+def lay_out(rows: Sequence[Sequence[Example | Bare]], width: int | None, pad_id: int, align: int) -> Batch:
+    """`collate`, in a few operations on whole arrays: each example costs little more than its copy."""
+    examples = [example for row in rows for example in row]
+    counts = np.array([len(row) for row in rows], np.intp)
+    lengths = np.array([len(example.tokens) for example in examples], np.intp)
+    if not lengths.all():
+        raise ValueError(f"Example {lengths.argmin()} has no tokens. Leave it out.")
+    edges = np.append(0, np.cumsum(-(-lengths // align) * align))
+    firsts = np.cumsum(counts) - counts
+    needed = edges[firsts + counts] - edges[firsts]
+    width = int(needed.max(initial=align)) if width is None else width
+    if needed.max(initial=0) > width:
         raise ValueError(
-            f"Row {np.argmax(needed)} needs {max(needed)} slots, more than seq_len={width}. "
+            f"Row {needed.argmax()} needs {needed.max()} slots, more than seq_len={width}. "
             "Raise seq_len, or choose the rows with plan_packs."
         )
 
-    size = len(rows) * width
-    tokens, targets = np.full(size, pad_id, np.int32), np.full(size, pad_id, np.int32)
-    positions, segments = np.zeros(size, np.int32), np.zeros(size, np.int32)
-    weights = np.zeros(size, np.float32)
-    ramp = np.arange(width, dtype=np.int32)
-    pixels = []
-    for number, row in enumerate(rows):
-        start = number * width
-        for segment, example in enumerate(row, 1):
-            length = len(example.tokens)
-            stop = start + length
-            if not length:
-                raise ValueError(f"Example {segment - 1} of row {number} has no tokens. Leave it out.")
-            tokens[start:stop] = example.tokens
-            targets[start : stop - 1] = example.tokens[1:]
-            weights[start : stop - 1] = example.weights[1:]
-            positions[start:stop] = ramp[:length]
-            segments[start:stop] = segment
-            if example.media:
-                pixels.append((number, start - number * width, example.media.load(example)))
-            start += slots(length, align)
-
     shape = (len(rows), width)
+    owners = np.repeat(np.arange(len(rows)), counts)
+    columns = edges[:-1] - edges[firsts][owners]
+    starts = owners * width + columns
+    # The lengths of padding, of an example, of padding, and so on through all rows.
+    stretches = np.diff(np.stack([starts, starts + lengths], 1).ravel(), prepend=0, append=len(rows) * width)
+
+    def spread(values: Ints) -> NDArray[np.int32]:
+        """One value for each example, on all its slots."""
+        levels = np.zeros(len(stretches), np.int32)
+        levels[1::2] = values
+        return np.repeat(levels, stretches)
+
+    segments = spread(np.arange(len(examples)) - firsts[owners] + 1)
+    filled = segments > 0
+    tokens, weights = np.full(len(filled), pad_id, np.int32), np.zeros(len(filled), np.float32)
+    if examples:
+        tokens[filled] = np.concatenate([example.tokens for example in examples])
+        weights[filled] = np.concatenate([example.weights for example in examples])
+    weights[starts] = 0
+    targets = np.roll(tokens, -1)
+    targets[starts - 1] = pad_id  # the last slot of an example, or of the padding, before each start
     flat: Batch = {
         "tokens": tokens,
         "targets": targets,
-        "loss_weights": weights,
-        "position_ids": positions,
+        "loss_weights": np.roll(weights, -1),
+        "position_ids": (np.arange(len(filled), dtype=np.int32) - spread(starts)) * filled,
         "segment_ids": segments,
     }
     batch = {name: array.reshape(shape) for name, array in flat.items()}
+    pixels = [
+        (owners[i], columns[i], e.media.load(e)) for i, e in enumerate(examples) if isinstance(e, Example) and e.media
+    ]
     return batch | _media(pixels, shape) if pixels else batch
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import grain
 import numpy as np
 
-from turnpack.batching.collate import collate
+from turnpack.batching.collate import lay_out
 from turnpack.batching.iterator import NO_THREADS, BatchIterator
 from turnpack.batching.order import shuffled
 from turnpack.batching.plan import misfit, plan_packs
@@ -201,7 +201,7 @@ class Batches(grain.MapDataset):
                 raise misfit(index, len(example), schedule.seq_len).at(example.origin)
         queue = iter(examples)
         filled = [[e for e in itertools.islice(queue, len(row)) if e is not None] for row in rows]
-        batch = collate(filled, seq_len=schedule.width, pad_id=self._pad_id, align=schedule.align)
+        batch = lay_out(filled, schedule.width, self._pad_id, schedule.align)
         if self._sources is not None:
             batch["source_ids"] = np.stack([
                 np.array([-1, *self._sources[list(row)]], np.int32)[segments]

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from turnpack.errors import DataError
-from turnpack.values import Example, Floats, Ints, Origin
+from turnpack.values import Bare, Example, Floats, Ints, Origin
 
 
 @runtime_checkable
@@ -28,7 +28,7 @@ class Measured(Protocol):
     def _weight_sums(self, indices: Sequence[int]) -> Floats:
         """The loss weight of each of these examples."""
 
-    def _read(self, indices: Sequence[int]) -> Sequence[Example]:
+    def _read(self, indices: Sequence[int]) -> Sequence[Example | Bare]:
         """These examples, with no more than a batch needs."""
 
     def _blend(self) -> tuple[Ints, Ints] | None:

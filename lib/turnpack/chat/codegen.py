@@ -13,6 +13,11 @@ from turnpack.chat.runtime import GROWING
 
 _LOOP = frozenset({"first", "last", "index", "index0", "length"})
 _NEVER_GROW = frozenset({"trim", "length", "default", "first", "last"})
+_TESTS = {
+    "string": ("isinstance(", ", str)"),
+    "defined": ("(not isinstance(", ", Undefined))"),
+    "undefined": ("isinstance(", ", Undefined)"),
+}
 _METHODS = {
     **dict.fromkeys(["startswith", "endswith", "strip", "lstrip", "rstrip", "split", "lower"], "str"),
     **dict.fromkeys(["get", "items", "keys", "values"], "dict"),
@@ -23,8 +28,8 @@ class Generator(CodeGenerator):
     _printed: nodes.Node | None = None  # its size is counted where it is written out
 
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
-        self.writeline("from turnpack.chat.runtime import Buffer, Namespace as Values")
         super().visit_Template(node, frame)
+        self.writeline("from turnpack.chat.runtime import Buffer, Loop, Namespace as Values, loop_over as LoopContext")
 
     def enter_frame(self, frame: Frame) -> None:
         super().enter_frame(frame)
@@ -73,6 +78,14 @@ class Generator(CodeGenerator):
         else:
             super().visit_Getitem(node, frame)
 
+    def visit_Test(self, node: nodes.Test, frame: Frame) -> None:
+        if node.name not in _TESTS or node.args or node.kwargs or node.dyn_args or node.dyn_kwargs:
+            return super().visit_Test(node, frame)
+        before, after = _TESTS[node.name]
+        self.write(before)
+        self.visit(node.node, frame)
+        return self.write(after)
+
     def visit_Call(self, node: nodes.Call, frame: Frame, forward_caller: bool = False) -> None:
         method = node.node
         if forward_caller or not isinstance(method, nodes.Getattr) or method.attr not in _METHODS:
@@ -108,4 +121,4 @@ class Generator(CodeGenerator):
         value = self.temporary_identifier()
         self.write(f"({value}.{name} if type({value} := ")
         self.visit(owner, frame)
-        self.write(f") is LoopContext else environment.getattr({value}, {name!r}))")
+        self.write(f") is Loop else environment.getattr({value}, {name!r}))")

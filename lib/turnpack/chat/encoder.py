@@ -1,26 +1,21 @@
-"""Texts to ids, and spans of characters to the spans of tokens that touch them."""
+"""Texts to ids, and spans of characters to spans of tokens: by fastokens where that is exact."""
 
-import bisect
 import functools
 import itertools
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import xxhash
-from tokenizers import AddedToken, Tokenizer
 
 from turnpack.chat.fast import PROBES, Fast
+from turnpack.chat.reference import Places, Reference
 from turnpack.values import Ints
 
-Places: TypeAlias = Sequence[tuple[int, int]]
-
 _log = logging.getLogger("turnpack")
-_SAMPLE_EVERY = 256
-_AT_ONCE = 32  # encodings are large, and few at a time stay in the processor's cache
-_DIVIDER = "\ue000turnpack\ue001"  # an added token of our own, in private-use characters
+_SAMPLE_EVERY = 512
 
 
 @functools.lru_cache(4)
@@ -38,9 +33,9 @@ class Encoder:
 
     def __init__(self, description: str, allow_fast: bool) -> None:
         self.description = description
-        self._tokenizer = Tokenizer.from_str(description)
-        self.added = {token.content: token.special for token in self._tokenizer.get_added_tokens_decoder().values()}
-        vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
+        self._reference = Reference(description)
+        self.added = self._reference.added
+        vocabulary = json.dumps(self._reference.tokenizer.get_vocab(), sort_keys=True)
         self.vocabulary_digest = xxhash.xxh3_128_hexdigest(vocabulary.encode())
         self.caught_out = False
         self._seen = 0
@@ -70,15 +65,8 @@ class Encoder:
         edges = [0, *itertools.accumulate(counts.tolist())]
 
         def slowly(indices: Sequence[int]) -> Iterator[tuple[list[int], list[list[int]]]]:
-            groups = (
-                [texts[index] for index in indices[at : at + _AT_ONCE]] for at in range(0, len(indices), _AT_ONCE)
-            )
-            encodings = (
-                one for group in groups for one in self._tokenizer.encode_batch(group, add_special_tokens=False)
-            )
-            for index, encoding in zip(indices, encodings, strict=True):
-                own = borders[edges[index] : edges[index + 1]].tolist()
-                yield self._located(texts[index], encoding, literals[index], own)
+            own = (borders[edges[index] : edges[index + 1]].tolist() for index in indices)
+            return self._reference.encode([texts[index] for index in indices], [literals[i] for i in indices], own)
 
         if (fast := self._fast) is None:
             results = list(slowly(range(len(texts))))
@@ -104,72 +92,13 @@ class Encoder:
             tokens, offsets = _joined(parts)
         return tokens, offsets, spans, len(texts) - len(others)
 
-    def _located(
-        self, text: str, encoding: Any, literals: Places, borders: Places
-    ) -> tuple[list[int], list[list[int]]]:
-        ids, place = encoding.ids, encoding.token_to_chars
-        if literals:
-            ids, places = self._with_literals(text, ids, encoding.offsets, literals)
-            place = places.__getitem__
-        every = range(len(ids))
-        return ids, [
-            [
-                bisect.bisect_right(every, a, key=lambda t: place(t)[1]),
-                bisect.bisect_left(every, b, key=lambda t: place(t)[0]),
-            ]
-            for a, b in borders
-        ]
-
-    def _with_literals(self, text: str, ids: list[int], places: Places, literals: Places) -> tuple[list[int], Places]:
-        """Encodes again what lies between the template's own special tokens, wherever it holds a literal."""
-        starts = [start for start, _ in literals]
-
-        def holding(start: int, stop: int) -> Places:
-            return literals[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, stop)]
-
-        borders = [t for t, (a, b) in enumerate(places) if self.added.get(text[a:b].strip()) and not holding(a, b)]
-        tokens: list[tuple[int, tuple[int, int]]] = []
-        for before, after in itertools.pairwise([-1, *borders, len(ids)]):
-            start, stop = places[before][1] if before >= 0 else 0, places[after][0] if after < len(ids) else len(text)
-            if inside := holding(start, stop):
-                tokens += self._as_text(text, start, stop, inside)
-            else:
-                tokens += zip(ids[before + 1 : after], places[before + 1 : after], strict=True)
-            tokens += zip(ids[after : after + 1], places[after : after + 1], strict=True)
-        return [token for token, _ in tokens], [place for _, place in tokens]
-
-    def _as_text(self, text: str, start: int, stop: int, literals: Places) -> list[tuple[int, tuple[int, int]]]:
-        def between(start: int, stop: int) -> list[tuple[int, tuple[int, int]]]:
-            lead = _DIVIDER if start else ""  # some tokenizers treat the very start of a text differently
-            encoding = self._splitting.encode(lead + text[start:stop], add_special_tokens=False)
-            shift = start - len(lead)
-            return [(i, (a + shift, b + shift)) for i, (a, b) in zip(encoding.ids, encoding.offsets, strict=True)][
-                bool(lead) :
-            ]
-
-        tokens = between(start, stop)
-        spelled = {self._tokenizer.token_to_id(text[a:b]) for a, b in literals}
-        if spelled.isdisjoint(token for token, _ in tokens):
-            return tokens
-        # The ordinary vocabulary has the token too, as under SentencePiece, so its spelling must be cut in two.
-        cuts = [start, *(a + 1 for a, _ in literals), stop]
-        return [token for a, b in itertools.pairwise(cuts) for token in between(a, b)]
-
-    @functools.cached_property
-    def _splitting(self) -> Any:
-        """The tokenizer, reading special tokens' spellings as plain text."""
-        tokenizer = Tokenizer.from_str(self.description)
-        tokenizer.add_tokens([AddedToken(_DIVIDER, normalized=False)])
-        tokenizer.encode_special_tokens = True
-        return tokenizer
-
     def _checked_fast(self) -> Fast | None:
         names = list(self.added)
         texts = [*PROBES, *(f"a{name}b {name}\n{name}{name} ." for name in names[:64] + names[-64:])]
         try:
             fast = Fast(self.description)
             tokens, offsets, _, exact = fast.encode(texts, np.zeros((0, 2), np.int64), np.zeros(len(texts), np.int64))
-            for index, encoding in enumerate(self._tokenizer.encode_batch(texts, add_special_tokens=False)):
+            for index, encoding in enumerate(self._reference.tokenizer.encode_batch(texts, add_special_tokens=False)):
                 if exact[index] and encoding.ids != tokens[offsets[index] : offsets[index + 1]].tolist():
                     raise ValueError(f"it differs on {texts[index]!r}")
         except ValueError as error:

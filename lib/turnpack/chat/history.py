@@ -18,7 +18,7 @@ def render_history(
     rendered = render(chat, conversation)
     if history == "as_rendered" or train_on == "all" or "messages" not in conversation:
         return [rendered]
-    if history == "keep_reasoning" and not any(turn[3] & RECOVERABLE for turn in rendered.turns):
+    if history == "keep_reasoning" and not [turn for turn in rendered.turns if turn[3] & RECOVERABLE]:
         return [rendered]
 
     messages = conversation["messages"]

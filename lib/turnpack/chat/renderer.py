@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from turnpack.chat import literals
 from turnpack.chat.habits import Habits, Show, attempt, learn_habits
@@ -23,13 +23,8 @@ from turnpack.errors import RUNAWAY, TemplateError
 _SWITCH_LENGTH = 32
 
 
-class Rendering(NamedTuple):
-    """`defused` is the text with its literals spoilt, so that only the template's own tokens are in it."""
-
-    text: str
-    turns: Sequence[Turn]
-    literals: Sequence[tuple[int, int]]
-    defused: str
+Rendering: TypeAlias = tuple[str, Sequence[Turn], Sequence[tuple[int, int]], str]
+"""The text, its turns, its literals, and the text with those spoilt, in which all tokens are the template's."""
 
 
 class Renderer:
@@ -86,7 +81,7 @@ class Renderer:
             return None
         text = attempt(drawn[0], messages, False)
         turns = None if text is None else drawn[1].fit(dissected[1], text)
-        return None if text is None or turns is None else Rendering(text, turns, (), text)
+        return None if text is None or turns is None else (text, turns, (), text)
 
     def _draw_outline(self, shape: Shape, settings: str) -> tuple[Show, Outline] | None:
         messages = stand_in(shape)
@@ -126,7 +121,7 @@ class Renderer:
         turns = _turns(layout, messages)
         if weigh_context:
             turns = sorted([*turns, *((*extent, CONTEXT) for extent in locator.extents())])
-        return Rendering(text, turns, places, defused)
+        return text, turns, places, defused
 
     def _locator(self, messages: Messages, tools: Tools, settings: str, text: str, show: Show) -> Locator:
         habits = self.habits(bool(tools), _switches(settings), messages[0]["role"] == "system")

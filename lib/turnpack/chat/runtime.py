@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jinja2
-from jinja2.runtime import Context
+from jinja2.nodes import EvalContext
+from jinja2.runtime import Context, LoopContext
 
 from turnpack.errors import RUNAWAY, TemplateError
 
@@ -26,6 +27,16 @@ class Run(Context):
     fuel = 16 * _CHECK_EVERY
     _most = _SIZE
     _deadline: float | None = None
+    name = None
+
+    def __init__(self, environment: jinja2.Environment, parent: dict[str, Any], blocks: Any) -> None:
+        # Context's own set-up takes a third as long as rendering a short chat.
+        self.environment, self.parent, self.vars, self.exported_vars = environment, parent, {}, set()
+        self.blocks = {name: [block] for name, block in blocks.items()} if blocks else blocks
+
+    @functools.cached_property
+    def eval_ctx(self) -> EvalContext:  # type: ignore[override]
+        return EvalContext(self.environment)
 
     def refuel(self) -> None:
         self.fuel = _CHECK_EVERY
@@ -81,6 +92,34 @@ def _estimate(name: str, arguments: list[Any]) -> int:
             widths = re.findall(r"[%:][^\d%{}]{0,2}(\d{7,18})", form)
             return max([*map(int, widths), *(numbers if "*" in form or ":{" in form else ()), 0])
     return 0 if name in ("%", "*", "**") else max(numbers, default=0)
+
+
+class Loop(LoopContext):
+    """Jinja's `loop`, with plain attributes where it goes over a list, as it does over the messages."""
+
+    index0, index, first, last = -1, 0, True, False
+    _recurse, depth0 = None, 0
+
+    def __init__(self, items: list[Any], undefined: Any) -> None:
+        self._items, self._undefined, self._length = items, undefined, len(items)
+
+    def __iter__(self) -> Any:
+        for index0, item in enumerate(self._items):
+            self.index0, self.index, self.first, self.last = index0, index0 + 1, not index0, index0 + 1 == self._length
+            yield item, self
+
+    @property
+    def previtem(self) -> Any:
+        return self._undefined("there is no previous item") if self.first else self._items[self.index0 - 1]
+
+    @property
+    def nextitem(self) -> Any:
+        return self._undefined("there is no next item") if self.last else self._items[self.index]
+
+
+def loop_over(iterable: Any, *rest: Any) -> LoopContext:
+    """Stands in for `LoopContext` in the generated code. A recursive loop has further arguments."""
+    return Loop(iterable, *rest) if type(iterable) is list and len(rest) == 1 else LoopContext(iterable, *rest)
 
 
 class Buffer(list[str]):

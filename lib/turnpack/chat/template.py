@@ -1,7 +1,7 @@
 """A chat template, compiled once and run in a sandbox that renders as transformers' does."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jinja2
@@ -47,7 +47,6 @@ class _Generation(jinja2.ext.Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = Generator
-    context_class = Run
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self) -> None:
@@ -99,10 +98,10 @@ class Template:
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source,)
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: dict[str, Any]) -> str:
         """`variables` must include `self.globals`."""
         compiled = self._compiled
-        run = Run(compiled.environment, variables, None, compiled.blocks)  # type: ignore[arg-type]
+        run = Run(compiled.environment, variables, compiled.blocks)
         pieces, size, checked = [], 0, 2**20
         try:
             for piece in compiled.root_render_func(run):

@@ -142,4 +142,4 @@ def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> Non
         corpus = turnpack.prepare(data, chat, max_len=seq_len, **options)
     eos_id = chat.tokenizer.eos_token_id
     metadata = export.export(corpus, out, seq_len=seq_len, pad_seq_to_mult=pad_seq_to_mult, eos_id=eos_id)
-    click.echo(harmless(f"{corpus.report}\nwrote {out}: {json.dumps(metadata)}"))
+    click.echo(harmless(f"{corpus.report}\nwrote {out} and {export.metadata_path(out)}: {json.dumps(metadata)}"))

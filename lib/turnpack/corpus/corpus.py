@@ -22,7 +22,7 @@ from turnpack.corpus.shard_file import Mapped
 from turnpack.corpus.workers import progress
 from turnpack.errors import DataError
 from turnpack.rows.reading import DROPPED_BY_USER, is_instance
-from turnpack.values import Example, Floats, Ints, Pixels
+from turnpack.values import Bare, Example, Floats, Ints, Pixels
 
 _log = logging.getLogger("turnpack")
 
@@ -112,7 +112,7 @@ class Corpus(Sequence[Example]):
             raise IndexError(f"There is no example {index} in a corpus of {len(self)}.")
         ((shard, inner),) = self._located([operator.index(index) % len(self)])
         source = None if self._source_ids is None else self.sources[self._source_ids[index]]
-        return shard.example(inner, whole=True, source=source)
+        return shard.example(inner, source)
 
     def __repr__(self) -> str:
         return f"Corpus({len(self):,} examples, fingerprint={self.fingerprint!r})"
@@ -120,8 +120,10 @@ class Corpus(Sequence[Example]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("lengths", "report")}
 
-    def _read(self, indices: Sequence[int]) -> Sequence[Example]:
-        return [shard.example(inner, whole=False) for shard, inner in self._located(indices)]
+    def _read(self, indices: Sequence[int]) -> Sequence[Example | Bare]:
+        return [
+            shard.example(inner) if shard.pictured else shard.bare(inner) for shard, inner in self._located(indices)
+        ]
 
     def _weight_sums(self, indices: Sequence[int]) -> Floats:
         return np.array([shard.weight_sums[inner] for shard, inner in self._located(indices)])
@@ -133,7 +135,8 @@ class Corpus(Sequence[Example]):
         places: Ints = np.asarray(indices, np.int64)
         places = places if self._picks is None else self._picks[places]
         numbers = np.searchsorted(self._starts, places, "right") - 1
-        shards = (self._shards[number][1]() for number in numbers.tolist())
+        touched = {number: self._shards[number][1]() for number in set(numbers.tolist())}
+        shards = map(touched.__getitem__, numbers.tolist())
         return zip(shards, (places - self._starts[numbers]).tolist(), strict=True)
 
     def _column(self, of: Callable[[Shard], Any]) -> Any:

@@ -14,7 +14,7 @@ from turnpack.batching.order import shuffled
 from turnpack.batching.plan import plan_packs
 from turnpack.corpus.corpus import Corpus
 from turnpack.errors import DataError, require_count
-from turnpack.values import Example, Ints
+from turnpack.values import Bare, Example, Ints
 
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int64()), "loss_mask": pa.list_(pa.int8()), "seq_start_id": pa.list_(pa.int64())}
@@ -76,7 +76,7 @@ def _write(corpus: Corpus, packs: Sequence[Ints], out: Path, multiple: int, eos_
         unfinished.unlink(missing_ok=True)
 
 
-def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example]:
+def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example | Bare]:
     indices = pack.tolist()
     examples = corpus._read(indices)
     for index, example in zip(indices, examples, strict=True):
@@ -93,7 +93,7 @@ def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example]:
     return examples
 
 
-def _row(examples: Sequence[Example], multiple: int, eos_id: int) -> dict[str, Ints]:
+def _row(examples: Sequence[Example | Bare], multiple: int, eos_id: int) -> dict[str, Ints]:
     """The ids are stored as they are, but the mask is already shifted."""
     offsets = np.cumsum([0, *(slots(len(example) - 1, multiple) + 1 for example in examples)])
     ids, mask = np.full(offsets[-1], eos_id, np.int64), np.zeros(offsets[-1], np.int8)

@@ -213,6 +213,8 @@ def _several(made: Any) -> Iterable[Any]:
 
 
 def _columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
+    if len(conversation) == 1:
+        return {}
     used = _NOT_COLUMNS if "messages" in conversation else _NOT_COLUMNS | {"prompt", "completion", "text"}
     return {name: cell for name, cell in conversation.items() if name not in used}
 
@@ -220,11 +222,13 @@ def _columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
 def _row_key(conversation: Mapping[str, Any]) -> int:
     """Depends on the row's text alone: not on its place, its file's format, the template or the tokenizer."""
     if "messages" in conversation:
-        contents = [message["content"] for message in conversation["messages"]]
-        texts = [c if type(c) is str else "".join(part.get("text", "") for part in c) for c in contents]
+        texts = [
+            content if type(content := message["content"]) is str else "".join(part.get("text", "") for part in content)
+            for message in conversation["messages"]
+        ]
     else:
         texts = [text for name in ("prompt", "completion", "text") if isinstance(text := conversation.get(name), str)]
-    return xxhash.xxh3_64_intdigest("\0".join(texts).encode(errors="replace"))
+    return xxhash.xxh3_64_intdigest("\0".join(texts).encode("utf-8", "replace"))
 
 
 def _shows_tools(text: str, tools: Sequence[Mapping[str, Any]]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from turnpack.values import Example, Image, Ints, Media, Origin, Pixels
+from turnpack.values import Bare, Example, Image, Ints, Media, Origin, Pixels
 
 
 class Details(NamedTuple):
@@ -57,23 +57,25 @@ class Shard:
         """A corpus holds functions that give shards, so that those on disk are mapped when first needed."""
         return self
 
-    def example(self, index: int, *, whole: bool, source: str | None = None) -> Example:
-        """Without `whole`, it has only what a batch needs. Its arrays are read-only views."""
-        start, stop = self.offsets.item(index), self.offsets.item(index + 1)
-        tokens, weights = self.tokens[start:stop], self.weights[start:stop]
-        details = self.details[index] if whole or self.pictured else None
-        images = details.images if details else ()
-        if self.damaged and checksum(tokens, weights, images) != self.checksums.item(index):
-            raise self.damaged()
-        if details is None:
-            return Example(tokens, weights)
+    def example(self, index: int, source: str | None = None) -> Example:
+        """Its arrays are read-only views."""
+        details = self.details[index]
+        images = details.images
+        bare = self.bare(index, images)
         return Example(
-            tokens,
-            weights,
+            bare.tokens,
+            bare.weights,
             origin=Origin(details.row, details.file, details.line, source, details.columns),
             turn_ends=tuple(self.ends[self.end_offsets[index] : self.end_offsets[index + 1]].tolist()),
             media=Media(images, self.pixels) if images and self.pixels else None,
         )
+
+    def bare(self, index: int, images: Sequence[Image] = ()) -> Bare:
+        start, stop = self.offsets.item(index), self.offsets.item(index + 1)
+        tokens, weights = self.tokens[start:stop], self.weights[start:stop]
+        if self.damaged and checksum(tokens, weights, images) != self.checksums.item(index):
+            raise self.damaged()
+        return Bare(tokens, weights)
 
 
 class Piece(NamedTuple):

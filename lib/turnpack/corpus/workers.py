@@ -1,11 +1,11 @@
 """Cuts a source into shards, and runs one function on each: here, in processes, or wherever the user says."""
 
 import collections
-import concurrent.futures
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -58,44 +58,48 @@ def progress(rows: Iterable[Any] | None = None) -> Any:
 
 
 def _target(so_far: int, least: int, most: int) -> int:
-    return min(max(so_far // 16, least), most)
-
-
-def in_order(
-    submit: Callable[[Job], Any], wait: Callable[[Any], Result], jobs: Iterable[Job], ahead: int
-) -> Iterator[Result]:
-    """Keeps up to `ahead` jobs under way."""
-    pending: collections.deque[Any] = collections.deque()
-    for job in jobs:
-        pending.append(submit(job))
-        if len(pending) >= ahead:
-            yield wait(pending.popleft())
-    while pending:
-        yield wait(pending.popleft())
+    return min(max(so_far // 32, least), most)
 
 
 @dataclass(frozen=True)
 class _Processes:
+    """This process and `count - 1` others. It works too, so no time is lost while they start."""
+
     count: int
 
     def __call__(self, function: Callable[[Job], Result], jobs: Iterable[Job], /) -> Iterator[Result]:
         spawn = multiprocessing.get_context("spawn")  # a fork would copy the locks of JAX's and CUDA's threads
         # Sent as a start-up argument, the function would block each start until that worker had read it.
-        functions = spawn.Queue()
+        functions, others = spawn.Queue(), self.count - 1
         functions.cancel_join_thread()
         pickled = cloudpickle.dumps(function)
-        for _ in range(self.count):
+        for _ in range(others):
             functions.put(pickled)
-        pool = concurrent.futures.ProcessPoolExecutor(self.count, spawn, _install, (functions,))
+        pool = ProcessPoolExecutor(others, spawn, _install, (functions,))
+        pending: collections.deque[Future[Result]] = collections.deque()
         try:
-            yield from in_order(
-                lambda job: pool.submit(_run, job), lambda done: done.result(), jobs, 2 * self.count + 1
-            )
-        except concurrent.futures.BrokenExecutor as error:
+            for job in jobs:
+                busy = sum(not future.done() for future in pending) >= 2 * others
+                pending.append(_here(function, job) if busy else pool.submit(_run, job))
+                if busy and pending[-1].exception():
+                    break  # an earlier row's fault may still be on its way, and is the one to raise
+                while pending and pending[0].done():
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+        except BrokenExecutor as error:
             error.add_note('Workers are spawned, so a script must call prepare under `if __name__ == "__main__":`.')
             raise
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _here(function: Callable[[Job], Result], job: Job) -> Future[Result]:
+    future: Future[Result] = Future()
+    try:
+        future.set_result(function(job))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 def _install(functions: Any) -> None:

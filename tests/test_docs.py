@@ -1,0 +1,60 @@
+"""Runs the manual and the examples as a reader would."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "BENCHMARKS.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- fragment -->\n)?```python\n(.*?)```", re.DOTALL)
+
+
+def output_of(*arguments, folder=ROOT):
+    environment = os.environ | {"PYTHONUTF8": "1"}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, encoding="utf-8"
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
+    """A fragment needs what a test does not have, such as a cluster, and is only compiled."""
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    for _, code in blocks:
+        compile(code, page.name, "exec")
+    shutil.copy(ROOT / "examples" / "chats.jsonl", tmp_path)
+    output_of("-c", "\n".join(code for fragment, code in blocks if not fragment), folder=tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8"))):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readmes_picture_is_what_its_command_prints():
+    (command,) = re.findall(r"^turnpack inspect .*", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    shown = output_of("-m", *command.split())
+    drawn = subprocess.run([sys.executable, ROOT / "docs/draw_inspect.py"], input=shown.encode(), capture_output=True)
+    assert drawn.stdout == (ROOT / "docs/inspect.svg").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [("demo", "'The birch.<|im_end|>'"), ("chain", "Answer plainly."), ("resume", "equal the unbroken run: True")],
+)
+def test_an_example_runs(name, printed):
+    assert printed in output_of(f"examples/{name}.py")

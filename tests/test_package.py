@@ -1,0 +1,81 @@
+"""What holds for the package as a whole."""
+
+import ast
+import doctest
+import importlib
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    ".".join(path.relative_to(ROOT / top).with_suffix("").parts): path
+    for top in ("lib", "adapters")
+    for path in sorted((ROOT / top).rglob("*.py"))
+}
+MAY_IMPORT = {
+    "rows": {"rows"},
+    "batching": {"batching"},
+    "chat": {"chat", "rows"},
+    "corpus": {"corpus", "chat", "rows", "batching"},
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def python(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_imports_run_one_way_and_only_adapters_import_frameworks():
+    for name, path in SOURCES.items():
+        package, layer = name.split(".")[:2]
+        imported = list(imports(path))
+        frameworks = {module.split(".")[0] for module in imported} & {"torch", "jax", "ray", "megatron"}
+        allowed = {"_tensors": {"torch"}, "hf": {"torch"}, "megatron": {"torch", "megatron"}}.get(layer, {layer})
+        assert frameworks <= (allowed if package == "turnpack_adapters" else set()), name
+        if package == "turnpack" and layer in MAY_IMPORT:
+            layers = {module.split(".")[1] for module in imported if module.startswith("turnpack.")}
+            assert layers <= MAY_IMPORT[layer] | {"values", "errors"}, name
+
+
+def test_importing_turnpack_loads_no_heavy_library():
+    heavy = "{'grain', 'jax', 'torch', 'transformers', 'datasets', 'pyarrow', 'jinja2'}"
+    assert python(f"import sys, turnpack, turnpack.cli.main; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_the_main_job_needs_none_of_the_extras():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "jax", "orbax", "ray", "PIL"]))
+import turnpack
+chat = turnpack.ChatFormat.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+run = turnpack.batches(turnpack.prepare("examples/chats.jsonl", chat), seq_len=256, global_batch_size=2)
+print(sum(batch["segment_ids"].max(1).sum() for batch in run))
+"""
+    assert python(script) == "40"
+
+
+def test_the_wheel_holds_both_packages_with_their_types(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    wanted = {name.replace(".", "/") + ".py" for name in SOURCES} | {"turnpack/py.typed", "turnpack_adapters/py.typed"}
+    assert {name for name in names if ".dist-info" not in name} == wanted
+
+
+@pytest.mark.parametrize("name", [name for name, path in SOURCES.items() if ">>> " in path.read_text(encoding="utf-8")])
+def test_the_docstrings_examples_hold(name):
+    failed, attempted = doctest.testmod(importlib.import_module(re.sub(r"\.__init__$", "", name)))
+    assert (failed, attempted > 0) == (0, True)
