@@ -89,9 +89,11 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """An image of an Example, and the tokens `start:stop` that stand for it."""
+    """An image of an Example, its size in pixels, and the tokens `start:stop` that stand for it."""
 
     picture: Picture
+    width: int
+    height: int
     start: int
     stop: int
 

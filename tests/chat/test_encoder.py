@@ -81,4 +81,4 @@ def test_one_that_differs_on_the_data_has_all_its_work_done_again(monkeypatch, c
     corpus = prepare(rows, chat, out=tmp_path if on_disk else None)
     assert corpus.fingerprint == wanted.fingerprint
     assert corpus.report.tokenizers == {"tokenizers": 3100}
-    assert "fastokens differs" in caplog.text
+    assert "quick way of tokenizing differs" in caplog.text

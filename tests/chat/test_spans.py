@@ -203,3 +203,10 @@ def test_an_empty_answer_is_trained_on_all_that_closes_it():
 def test_white_space_that_ends_an_answer_with_no_stop_token_is_trained():
     chat = custom(LOOP.replace("BODY", "<|{{ m.role }}|>{{ m.content }}"))
     assert trained(encode(exchanges("a", "b \n"), chat), chat) == ["b \n"]
+
+
+def test_an_empty_answer_that_the_template_skips_does_not_borrow_another_turns_stop():
+    body = "{% if m.content or m.role == 'user' %}<|t|>{{ m.role }}:{{ m.content }}</s>{% endif %}"
+    chat = custom(LOOP.replace("BODY", body).replace("<|assistant|>", "<|t|>assistant:"))
+    with pytest.raises(TemplateError, match=r"message 1: .* drop this assistant message"):
+        encode(exchanges("a", "", "", "b"), chat)

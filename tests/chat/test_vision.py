@@ -98,8 +98,14 @@ def test_images_that_cannot_be_used_are_errors_with_their_row(tmp_path):
         encode(ROWS[0], models.chat(models.SMOLLM, "qwen2_5_vl"))
     with pytest.raises(DataError, match="no processor for images"):
         encode(ROWS[0], models.chat())
-    with pytest.raises(TemplateError, match="0 placeholder"):
+    with pytest.raises(TemplateError, match="message 1: The template refuses it"):
         encode(row(user("a"), answer([{"type": "image", "image": RED}, "b"])), chat_for("llava"))
+    text_only = (
+        "{% for m in messages %}{{ m.role }}: {% for part in m.content %}{{ part.text }}{% endfor %}"
+        "{{ eos_token }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    with pytest.raises(TemplateError, match="0 placeholder"):
+        encode(ROWS[0], ChatFormat(processor("llava"), template=text_only))
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "gemma3"])
@@ -132,3 +138,9 @@ def test_a_lazy_chain_makes_the_same_pixels_in_workers():
     np.testing.assert_equal(
         list(batches(examples, **options).iterate(workers=1)), list(batches(prepare(ROWS, chat), **options))
     )
+
+
+def test_rows_that_differ_only_in_their_images_are_split_apart():
+    rows = [image_row(drawing((20 + number, 20))) for number in range(40)]
+    train, validation, _ = turnpack.split(prepare(rows, chat_for("llava")), validation=0.5)
+    assert min(len(train), len(validation)) > 10

@@ -132,9 +132,8 @@ def test_the_fingerprint_follows_data_template_and_settings():
         prepare(rows, ChatFormat(models.tokenizer(models.GPT2), template=source)).fingerprint,
     ]
     assert len(set(prints)) == len(prints)
-    assert (
-        prints[0] == "3ef0385fa0e13ee4852f7203ee55a946"
-    )  # saved states hold it, so it is the same in every process and release
+    # Saved states hold it, so it is the same in every process and release.
+    assert prints[0] == "6b4c0d32ba22a316f2f49dc80113c556"
 
 
 def test_a_corpus_is_a_read_only_sequence_that_pickles():

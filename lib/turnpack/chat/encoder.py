@@ -1,4 +1,4 @@
-"""Texts to ids, and spans of characters to spans of tokens: by fastokens where that is exact."""
+"""Texts to ids, and spans of characters to spans of tokens: by a quick way where that is exact."""
 
 import functools
 import itertools
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from turnpack.chat.fast import PROBES, Fast
+from turnpack.chat.fast import PROBES, Fast, is_byte_level
 from turnpack.chat.reference import Places, Reference
+from turnpack.chat.words import Words
 from turnpack.values import Ints
 
 _log = logging.getLogger("turnpack")
@@ -28,7 +29,7 @@ class Encoder:
     """A private copy of a tokenizer that adds nothing, cuts nothing and pads nothing.
 
     Attributes:
-        caught_out: The fast tokenizer differed on a sample of the data, and is no longer used.
+        caught_out: The quick way differed from `tokenizers` on a sample of the data, and is no longer used.
     """
 
     def __init__(self, description: str, allow_fast: bool) -> None:
@@ -60,7 +61,7 @@ class Encoder:
 
         Returns:
             All ids end to end, each text's offset into them, the spans in the tokens of their own text, and
-            the number of texts that the fast tokenizer did.
+            the number of texts that fastokens did.
         """
         edges = [0, *itertools.accumulate(counts.tolist())]
 
@@ -81,7 +82,7 @@ class Encoder:
         for index, (ids, own) in zip(sample, slowly(sample), strict=True):
             quick = tokens[offsets[index] : offsets[index + 1]], spans[edges[index] : edges[index + 1]]
             if ids != quick[0].tolist() or _filled(own) != _filled(quick[1].tolist()):
-                _log.warning("fastokens differs from tokenizers on %.60r, so it is no longer used.", texts[index])
+                _log.warning("The quick way of tokenizing differs on %.60r, so it is no longer used.", texts[index])
                 self._fast, self.caught_out = None, True
                 return self.encode(texts, literals, borders, counts)
 
@@ -90,19 +91,19 @@ class Encoder:
             for index, (ids, own) in zip(others, slowly(others), strict=True):
                 parts[index], spans[edges[index] : edges[index + 1]] = ids, np.reshape(own, (-1, 2))
             tokens, offsets = _joined(parts)
-        return tokens, offsets, spans, len(texts) - len(others)
+        return tokens, offsets, spans, len(texts) - len(others) if isinstance(fast, Fast) else 0
 
-    def _checked_fast(self) -> Fast | None:
-        names = list(self.added)
+    def _checked_fast(self) -> Fast | Words | None:
+        names, spec = list(self.added), json.loads(self.description)
         texts = [*PROBES, *(f"a{name}b {name}\n{name}{name} ." for name in names[:64] + names[-64:])]
         try:
-            fast = Fast(self.description)
+            fast = Fast(spec) if is_byte_level(spec) else Words(spec, self._reference.tokenizer)
             tokens, offsets, _, exact = fast.encode(texts, np.zeros((0, 2), np.int64), np.zeros(len(texts), np.int64))
             for index, encoding in enumerate(self._reference.tokenizer.encode_batch(texts, add_special_tokens=False)):
                 if exact[index] and encoding.ids != tokens[offsets[index] : offsets[index + 1]].tolist():
                     raise ValueError(f"it differs on {texts[index]!r}")
         except ValueError as error:
-            _log.debug("fastokens is not used for this tokenizer: %s", error)
+            _log.debug("This tokenizer has no quick way: %s", error)
             return None
         return fast
 

@@ -25,15 +25,16 @@ PROBES = (
 )
 
 
+def is_byte_level(spec: dict[str, Any]) -> bool:
+    return any(step["type"] == "ByteLevel" for step in components(spec["pre_tokenizer"], "pretokenizers"))
+
+
 class Fast:
     """Raises `ValueError`, saying why, for a tokenizer that it cannot stand in for."""
 
-    def __init__(self, description: str) -> None:
-        spec = json.loads(description)
-        splitters, normalizers = (
-            _steps(spec["pre_tokenizer"], "pretokenizers"),
-            _steps(spec["normalizer"], "normalizers"),
-        )
+    def __init__(self, spec: dict[str, Any]) -> None:
+        splitters = components(spec["pre_tokenizer"], "pretokenizers")
+        normalizers = components(spec["normalizer"], "normalizers")
         byte_level = [step for step in splitters if step["type"] == "ByteLevel"]
         if spec["model"]["type"] != "BPE" or spec["model"].get("dropout") or len(byte_level) != 1:
             raise ValueError("it is no plain byte-level BPE")
@@ -85,10 +86,11 @@ def _to_bytes(text: str, positions: Ints) -> int:
     return size + len(text[last:].encode())
 
 
-def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def components(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """The steps of a tokenizer's normaliser or pre-tokenizer, which may be a nested sequence."""
     if component is None:
         return []
-    return [step for inner in component[key] for step in _steps(inner, key)] if key in component else [component]
+    return [step for inner in component[key] for step in components(inner, key)] if key in component else [component]
 
 
 def _byte_letters() -> dict[int, str]:

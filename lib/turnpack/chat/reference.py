@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -23,49 +22,21 @@ class Reference:
     def __init__(self, description: str) -> None:
         self._description = description
         self.tokenizer = Tokenizer.from_str(description)
-        added = self.tokenizer.get_added_tokens_decoder()
-        self.added = {token.content: token.special for token in added.values()}
-        self._plain_specials = {
-            number
-            for number, token in added.items()
-            if token.special and not (token.lstrip or token.single_word or token.normalized)
-        }
+        self.added = {token.content: token.special for token in self.tokenizer.get_added_tokens_decoder().values()}
 
     def encode(
         self, texts: Sequence[str], literals: Sequence[Places], borders: Iterable[Places]
     ) -> Iterator[tuple[list[int], list[list[int]]]]:
         """For each text its ids, and for each of its borders the tokens that touch it."""
-        spans = iter(borders)
-        for at in range(0, len(texts), _AT_ONCE):
-            some, some_literals = texts[at : at + _AT_ONCE], literals[at : at + _AT_ONCE]
-            some_borders = list(itertools.islice(spans, len(some)))
-            bound = min((places[0][0] for places in (*some_literals, *map(sorted, some_borders)) if places), default=0)
-            head, skip = self._shared_head(some, bound)
-            encodings = self.tokenizer.encode_batch([text[skip:] for text in some], add_special_tokens=False)
-            for text, encoding, inside, own in zip(some, encodings, some_literals, some_borders, strict=True):
-                ids = encoding.ids
-                place: Callable[[int], Any] = encoding.token_to_chars
-                if inside:
-                    moved = [(start - skip, stop - skip) for start, stop in inside]
-                    tokens = self._with_literals(text[skip:], list(zip(ids, encoding.offsets, strict=True)), moved)
-                    ids, place = [token for token, _ in tokens], [where for _, where in tokens].__getitem__
-                touched = (_touching(start - skip, stop - skip, place, len(ids)) for start, stop in own)
-                yield head + ids, [[first + len(head), last + len(head)] for first, last in touched]
-
-    def _shared_head(self, texts: Sequence[str], bound: int) -> tuple[list[int], int]:
-        """The ids and the length of what all texts have before some special token, such as a system prompt.
-
-        A tokenizer splits at its special tokens before anything else, so what precedes one is encoded alone.
-        """
-        if len(texts) > 1 and (shared := min(len(os.path.commonprefix(list(texts))), bound)):
-            # A token counts only if no longer one could begin there and run on into what differs.
-            longest, encoding = max(map(len, self.added), default=0), self.tokenizer.encode(texts[0][:shared])
-            for index, (number, (start, stop)) in reversed(
-                list(enumerate(zip(encoding.ids, encoding.offsets, strict=True)))
-            ):
-                if number in self._plain_specials and texts[0][start:stop] in self.added and start + longest <= shared:
-                    return encoding.ids[:index], start
-        return [], 0
+        groups = (self.tokenizer.encode_batch(texts[at : at + _AT_ONCE]) for at in range(0, len(texts), _AT_ONCE))
+        encodings = itertools.chain.from_iterable(groups)
+        for text, encoding, inside, own in zip(texts, encodings, literals, borders, strict=True):
+            ids = encoding.ids
+            place: Callable[[int], Any] = encoding.token_to_chars
+            if inside:
+                tokens = self._with_literals(text, list(zip(ids, encoding.offsets, strict=True)), inside)
+                ids, place = [token for token, _ in tokens], [where for _, where in tokens].__getitem__
+            yield ids, [_touching(start, stop, place, len(ids)) for start, stop in own]
 
     def _with_literals(self, text: str, tokens: Sequence[Token], literals: Places) -> list[Token]:
         """Encodes again what lies between the template's own special tokens, wherever it holds a literal."""
@@ -108,9 +79,9 @@ class Reference:
         return tokenizer
 
 
-def _touching(start: int, stop: int, place: Callable[[int], Any], count: int) -> Place:
+def _touching(start: int, stop: int, place: Callable[[int], Any], count: int) -> list[int]:
     first = bisect.bisect_left(range(count), (start,), key=place)
     last = bisect.bisect_left(range(count), (stop,), first, key=place)
     while first and place(first - 1)[1] > start:
         first -= 1
-    return first, last
+    return [first, last]

@@ -44,7 +44,7 @@ class Tokenized(NamedTuple):
     Attributes:
         starts, stops, flags, weights, owners: For each turn, where it is in `tokens`, and whose it is.
         media: For each conversation, its images, with positions in its own tokens.
-        by_fast: How many conversations the fast tokenizer did.
+        by_fast: How many conversations fastokens did.
     """
 
     tokens: NDArray[np.int32]

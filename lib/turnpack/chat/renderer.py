@@ -2,22 +2,24 @@
 
 import bisect
 import functools
-import itertools
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from turnpack.chat import literals
+from turnpack.chat.blocks import block_spans
+from turnpack.chat.excerpts import Excerpts
 from turnpack.chat.habits import Habits, Show, attempt, learn_habits
 from turnpack.chat.lexicon import Finder, Lexicon
 from turnpack.chat.literals import Tools
-from turnpack.chat.marks import Messages
+from turnpack.chat.losses import Losses, faithful_trace, find_losses
+from turnpack.chat.marks import Marked, Messages, Trace
 from turnpack.chat.outline import Outline, Shape, dissect, stand_in
 from turnpack.chat.rendered import CONTEXT, LAST, LOST, RECOVERABLE, UNSTOPPED, Turn
-from turnpack.chat.spans import Layout, Locator, Span
+from turnpack.chat.spans import Span, answer_spans, other_extents
 from turnpack.chat.spelling import PROBE_TOOLS, Needs, Spelling, best_spelling
-from turnpack.chat.template import BLOCK_MARKS, REFUSED, Template
+from turnpack.chat.template import REFUSED, Template
 from turnpack.errors import RUNAWAY, TemplateError
 
 _SWITCH_LENGTH = 32
@@ -45,14 +47,14 @@ class Renderer:
         protected: Collection[str],
         obey_blocks: bool,
     ) -> None:
-        self.template, self._obey_blocks = template, obey_blocks
+        self._template, self._obey_blocks = template, obey_blocks
         self._variables = {**template.globals, "documents": None, **variables}
         written = "\0".join([template.source, *template.constants(), *literals.strings(dict(variables))])
         tags = [token for token in added if re.search(r"[^\w\s]", token) and len(token) > 2 and token in written]
-        self.lexicon = Lexicon(tags, template.sought())
+        self._lexicon = Lexicon(tags, template.sought())
         self._protected = Finder(protected)
         self._notable = Finder([*protected, *template.sought()])
-        self.habits = functools.lru_cache(256)(self._habits)
+        self._habits = functools.lru_cache(256)(self._learn_habits)
         self._spelling = functools.lru_cache(1024)(self._best_spelling)
         self._outline = functools.lru_cache(4096)(self._draw_outline)
 
@@ -76,7 +78,7 @@ class Renderer:
         bare = not self._notable.found_in(written)
         if not bare and self._protected.found_in(written):
             return None
-        dissected = dissect(messages, self.lexicon, bare)
+        dissected = dissect(messages, self._lexicon, bare)
         if not dissected or not (drawn := self._outline(dissected[0], settings)):
             return None
         text = attempt(drawn[0], messages, False)
@@ -87,13 +89,15 @@ class Renderer:
         messages = stand_in(shape)
         try:
             show = self._show_for(messages, None, settings)
-            locator = self._locator(messages, None, settings, show(messages, False), show)
-            layout = locator.layout()
+            text = show(messages, False)
+            excerpts = Excerpts(Marked(messages, self._lexicon, text), show)
+            trace = faithful_trace(excerpts, text)
+            losses, spans = find_losses(excerpts, trace), self._spans(excerpts, trace, None, settings)
         except TemplateError as error:
             if error.reason == RUNAWAY:
                 raise
             return None  # the conversation itself will say what is wrong
-        return show, Outline.of(locator.trace, len(locator.marked.runs), _turns(layout, messages), layout.spans)
+        return show, Outline.of(trace, len(excerpts.marked.runs), _turns(spans, losses, messages), spans)
 
     def _exactly(self, messages: Messages, tools: Tools, settings: str, weigh_context: bool) -> Rendering:
         spelling = self._spelling(Needs.of(messages), bool(tools), _switches(settings))
@@ -113,39 +117,41 @@ class Renderer:
             )
             show = self._show(spelling, tools, settings)
 
-        locator = self._locator(messages, tools, settings, defused, show)
+        excerpts = Excerpts(Marked(messages, self._lexicon, defused), show)
+        trace = faithful_trace(excerpts, defused)
+        losses = find_losses(excerpts, trace)
         if self._obey_blocks:
-            layout = _blocks(locator, functools.partial(self._show, spelling, tools, settings))
+            spans = block_spans(excerpts, trace, functools.partial(self._show, spelling, tools, settings))
         else:
-            layout = locator.layout()
-        turns = _turns(layout, messages)
+            spans = self._spans(excerpts, trace, tools, settings)
+        turns = _turns(spans, losses, messages)
         if weigh_context:
-            turns = sorted([*turns, *((*extent, CONTEXT) for extent in locator.extents())])
+            turns = sorted([*turns, *((*extent, CONTEXT) for extent in other_extents(excerpts, trace))])
         return text, turns, places, defused
 
-    def _locator(self, messages: Messages, tools: Tools, settings: str, text: str, show: Show) -> Locator:
-        habits = self.habits(bool(tools), _switches(settings), messages[0]["role"] == "system")
-        return Locator(messages, text, show, habits, self.lexicon)
+    def _spans(self, excerpts: Excerpts, trace: Trace, tools: Tools, settings: str) -> list[Span]:
+        system = excerpts.marked.messages[0]["role"] == "system"
+        return answer_spans(excerpts, trace, self._habits(bool(tools), _switches(settings), system), self._lexicon)
 
     def _show_for(self, messages: Messages, tools: Tools, settings: str) -> Show:
         return self._show(self._spelling(Needs.of(messages), bool(tools), _switches(settings)), tools, settings)
 
     def _show(self, spell: Callable[[Messages], Messages], tools: Tools, settings: str, **more: Any) -> Show:
         variables = {**self._variables, **json.loads(settings or "{}"), "tools": tools, **more}
-        render = self.template.render
+        render = self._template.render
         return lambda messages, prompt: render(
             variables | {"messages": spell(messages), "add_generation_prompt": prompt}
         )
 
     def _best_spelling(self, needs: Needs, tools: bool, switches: str) -> Spelling:
         show = self._show(lambda messages: messages, PROBE_TOOLS if tools else None, switches)
-        stop = self.habits(tools, switches, needs.system).stop if needs.calls else ""
+        stop = self._habits(tools, switches, needs.system).stop if needs.calls else ""
         return best_spelling(lambda messages: show(messages, False), needs, stop)
 
-    def _habits(self, tools: bool, switches: str, system: bool) -> Habits:
+    def _learn_habits(self, tools: bool, switches: str, system: bool) -> Habits:
         spelling = self._spelling(Needs(system=system), tools, switches)
         show = self._show(spelling, PROBE_TOOLS if tools else None, switches)
-        return learn_habits(show, self.lexicon, self._variables.get("bos_token", ""), system)
+        return learn_habits(show, self._lexicon, self._variables.get("bos_token", ""), system)
 
 
 def _switches(settings: str) -> str:
@@ -154,7 +160,7 @@ def _switches(settings: str) -> str:
     return settings and json.dumps({k: "Kv" if isinstance(v, str) and len(v) > _SWITCH_LENGTH else v for k, v in items})
 
 
-def _turns(layout: Layout, messages: Messages) -> list[Turn]:
+def _turns(spans: Sequence[Span], losses: Losses, messages: Messages) -> list[Turn]:
     last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
     return [
         (
@@ -162,29 +168,12 @@ def _turns(layout: Layout, messages: Messages) -> list[Turn]:
             span.stop,
             span.message,
             LAST * (span.message > last_user)
-            | LOST * (span.message in layout.lost)
-            | RECOVERABLE * (span.message in layout.recoverable)
+            | LOST * (span.message in losses.lost)
+            | RECOVERABLE * (span.message in losses.recoverable)
             | UNSTOPPED * (not span.stopped),
         )
-        for span in layout.spans
+        for span in spans
     ]
-
-
-def _blocks(locator: Locator, show_with: Callable[..., Show]) -> Layout:
-    """The template's own `{% generation %}` blocks, each given to the answer whose text is in or before it."""
-    marked, places = locator.marked, locator.trace.places
-    edge = f"{marked.salt}block"
-    parts = marked.read(show_with(**{BLOCK_MARKS: (edge, edge)})(marked.messages, False)).text.split(edge)
-    answers = [index for index, message in enumerate(marked.messages) if message["role"] == "assistant"]
-    owners = ((start, marked.runs[run].message) for run, (start, _) in places.items())
-    said = sorted(owner for owner in owners if marked.messages[owner[1]]["role"] == "assistant")
-    edges = list(itertools.accumulate(map(len, parts)))
-    spans = []
-    for number, (start, stop) in enumerate(zip(edges[::2], edges[1::2], strict=False) if answers else ()):
-        before = bisect.bisect_left(said, (stop,))
-        nearest = said[before - 1][1] if before else answers[0]
-        spans.append(Span(start, stop, answers[number] if len(parts) // 2 == len(answers) else nearest, True))
-    return Layout(spans, *locator.losses())
 
 
 def _blamed(error: TemplateError, messages: Messages, show: Show) -> TemplateError:

@@ -8,7 +8,6 @@ import numpy as np
 
 from turnpack.chat.format import ChatFormat
 from turnpack.chat.rendered import Rendered, Tokenized
-from turnpack.values import Image
 
 _IMAGE = -1  # in the place of a message's number
 
@@ -40,7 +39,8 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     for index in pictured:
         images, stop = media[index].images, firsts[index] + counts[index]
         placed = zip(images, spans[stop - len(images) : stop].tolist(), strict=True)
-        media[index] = dataclasses.replace(media[index], images=tuple(Image(i.picture, *span) for i, span in placed))
+        moved = tuple(dataclasses.replace(image, start=start, stop=end) for image, (start, end) in placed)
+        media[index] = dataclasses.replace(media[index], images=moved)
 
     kept = table[:, 2] != _IMAGE
     starts, stops = (spans + offsets[owners, None])[kept].T

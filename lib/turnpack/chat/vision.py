@@ -36,7 +36,8 @@ class Vision:
                 "the roles for which it writes them, or use the processor's own template.",
                 reason="image dropped",
             )
-        fillings = self._fillings(tuple(open_image(picture).size for picture in pictures))
+        sizes = tuple(open_image(picture).size for picture in pictures)
+        fillings = self._fillings(sizes)
         growth = [0, *itertools.accumulate(len(new) - (b - a) for new, (a, b) in zip(fillings, holes, strict=True))]
         ends = [stop for _, stop in holes]
 
@@ -45,10 +46,10 @@ class Vision:
 
         kept = [rendered.text[a:b] for a, b in zip([0, *ends], [*(start for start, _ in holes), None], strict=True)]
         images = []
-        for picture, (start, _), filling in zip(pictures, holes, fillings, strict=True):
+        for picture, size, (start, _), filling in zip(pictures, sizes, holes, fillings, strict=True):
             tokens = list(added.pattern.finditer(filling))  # plain text at either end may merge with its neighbour
             first, last = (tokens[0].start(), tokens[-1].end()) if tokens else (0, len(filling))
-            images.append(Image(picture, moved(start) + first, moved(start) + last))
+            images.append(Image(picture, *size, moved(start) + first, moved(start) + last))
         return rendered._replace(
             text="".join(itertools.chain(*zip(kept, [*fillings, ""], strict=True))),
             turns=[(moved(start), moved(stop), message, flags) for start, stop, message, flags in rendered.turns],
@@ -59,7 +60,10 @@ class Vision:
     def __call__(self, example: Example) -> Pixels:
         assert example.media is not None
         try:
-            output = self._process([open_image(image.picture) for image in example.media.images])
+            opened = [open_image(image.picture) for image in example.media.images]
+            if [image.size for image in opened] != [(image.width, image.height) for image in example.media.images]:
+                raise _changed(example)
+            output = self._process(opened)
         except DataError as error:
             raise error.at(example.origin) from None
         ids = np.asarray(output["input_ids"][0], np.int32)
@@ -77,9 +81,6 @@ class Vision:
             for name, values in per_token.items():
                 spread[name][image.start : image.stop] = values[at : at + len(own)]
             at += len(own)
-        commonest = np.bincount(ids).argmax()
-        if (ids == commonest).sum() > (example.tokens == commonest).sum() > len(example.media.images):
-            raise _changed(example)
         return Pixels(arrays, spread)
 
     @functools.cached_property
@@ -116,5 +117,5 @@ class Vision:
 
 
 def _changed(example: Example) -> DataError:
-    text = "An image no longer gives the tokens that it gave when it was prepared. Prepare the data again."
+    text = "An image or the processor has changed since this example was made. Prepare the data again."
     return DataError(text, reason="changed image", origin=example.origin)

@@ -26,7 +26,7 @@ class Splits(NamedTuple):
 def split(corpus: Corpus, *, validation: float = 0.05, test: float = 0.0, seed: int = 0) -> Splits:
     """Train, validation and test parts, each with about its share of the rows.
 
-    A row's side follows from its text and the seed alone. So it stays there when the data grows or is
+    A row's side follows from what it says and the seed alone. So it stays there when the data grows or is
     reordered, and all its examples and any duplicates of it are on the same side.
     """
     _require_corpus(corpus)

@@ -65,7 +65,8 @@ def prepare(
         on_error: `"skip"` counts a bad row by its reason and goes on.
         out: A local folder to write to and map from. An unchanged call opens it at once.
         version: Your name for what your `steps` and `maker` do. Without one, they are run again each time.
-        workers: How many processes work, this one included, or `turnpack_adapters.ray.RayWorkers`. The result is the same.
+        workers: How many processes work, this one included, or `turnpack_adapters.ray.RayWorkers`. The result
+            is the same.
     """
     normalize = Normalize(roles=roles, media_folder=media_folder, allow_urls=allow_urls, allow_any_path=allow_any_path)
     own_steps = (steps,) if callable(steps) else tuple(steps)

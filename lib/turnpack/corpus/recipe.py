@@ -1,7 +1,8 @@
 """The chunked path: blocks of rows to a shard and its accounts, with one tokenizer call a block."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
@@ -14,8 +15,9 @@ from turnpack.chat.mask import TrainOn, loss_weights, nothing_to_train, trained_
 from turnpack.chat.rendered import LOST, UNSTOPPED, Rendered, Tokenized
 from turnpack.chat.tokenize import tokenize
 from turnpack.chat.transforms import require_format
-from turnpack.corpus.report import FIRST_ROWS, Count, Report, combined
-from turnpack.corpus.shard import Details, Piece, Shard, make_shard
+from turnpack.corpus.ledger import Ledger
+from turnpack.corpus.report import Report, combined
+from turnpack.corpus.shard import Details, Piece, Shard, make_shard, picture_key
 from turnpack.errors import DataError, OnError, RowError, require_choice, require_count
 from turnpack.rows.blocks import Block
 from turnpack.rows.makers import Reshape
@@ -69,7 +71,7 @@ class Recipe:
         return [self.train_on, self.history, self.max_len and int(self.max_len), self.overlong]
 
     def _block(self, block: Block) -> tuple[Piece | None, Report]:
-        ledger = _Ledger(block)
+        ledger = Ledger(block)
         renderings: list[Rendered] = []
         sources: list[tuple[int, int, Mapping[str, Any]]] = []  # for each rendering, its row, key and columns
         for index in range(len(block)):
@@ -102,7 +104,7 @@ class Recipe:
             raise DataError("A step dropped this row.", reason=DROPPED_BY_USER)
         return map(renormalize, conversations)
 
-    def _rendered(self, conversation: Any, index: int, ledger: "_Ledger") -> Sequence[Rendered]:
+    def _rendered(self, conversation: Any, index: int, ledger: Ledger) -> Sequence[Rendered]:
         try:
             renderings = render_history(self.chat, conversation, self.history, self.train_on)
         except RowError as error:
@@ -117,13 +119,13 @@ class Recipe:
             ledger.note("tools not shown", index)
         return renderings
 
-    def _fail(self, error: RowError, index: int, ledger: "_Ledger") -> None:
+    def _fail(self, error: RowError, index: int, ledger: Ledger) -> None:
         ledger.fault(error, index)
         if error.reason != DROPPED_BY_USER:
             error.handle(self.on_error)
 
     def _finish(
-        self, tokenized: Tokenized, sources: Sequence[tuple[int, int, Mapping[str, Any]]], ledger: "_Ledger"
+        self, tokenized: Tokenized, sources: Sequence[tuple[int, int, Mapping[str, Any]]], ledger: Ledger
     ) -> tuple[Piece, Report]:
         """Masks the renderings, and cuts or drops the few that need it."""
         tokens, offsets, weights = tokenized.tokens, tokenized.offsets, loss_weights(tokenized, self.train_on)
@@ -172,44 +174,14 @@ class Recipe:
         return Piece(tokens, weights, lengths[kept], ends[within], end_counts, keys, details), report
 
 
-@dataclass
-class _Ledger:
-    """What has happened to the rows of one block. A row is counted under the first fault that it meets."""
-
-    block: Block
-    faults: dict[int, tuple[str, str]] = field(default_factory=dict)
-    notes: dict[str, set[int]] = field(default_factory=dict)
-
-    def fault(self, error: RowError, index: int) -> None:
-        self.faults.setdefault(index, (error.reason, str(error.at(self.block.origin(index)))))
-
-    def note(self, kind: str, index: int) -> None:
-        self.notes.setdefault(kind, set()).add(index)
-
-    def report(self, kept: set[int], tokenizers: Mapping[str, int]) -> Report:
-        first = self.block.first
-        parts = [
-            Report(**{"cut" if index in kept else "dropped": {reason: Count(1, (first + index,), text)}})  # type: ignore[arg-type]
-            for index, (reason, text) in sorted(self.faults.items())
-        ]
-        noted = {kind: sorted(first + index for index in rows & kept) for kind, rows in self.notes.items()}
-        notes = {kind: Count(len(rows), tuple(rows[:FIRST_ROWS]), "") for kind, rows in noted.items() if rows}
-        used = {name: count for name, count in tokenizers.items() if count}
-        return combined([Report(len(self.block), notes=notes, tokenizers=used), *parts])
-
-
-def _several(made: Any) -> Iterable[Any]:
-    items = (
-        []
-        if made is None
-        else [made]
-        if isinstance(made, Mapping | str) or not isinstance(made, Iterable)
-        else list(made)
-    )
+def _several(made: Any) -> list[Any]:
+    """What a step gave, as a list of conversations."""
+    several = isinstance(made, Iterable) and not isinstance(made, Mapping | str)
+    items = [item for item in (made if several else [made]) if item is not None]
     for item in items:
-        if item is not None and not isinstance(item, Mapping):
+        if not isinstance(item, Mapping):
             raise TypeError(f"A step gave a {type(item).__name__}. It must give a dict, several of them, or None.")
-    return [item for item in items if item is not None]
+    return items
 
 
 def _columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -220,15 +192,25 @@ def _columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _row_key(conversation: Mapping[str, Any]) -> int:
-    """Depends on the row's text alone: not on its place, its file's format, the template or the tokenizer."""
+    """Depends on what the row says: not on its place, its file's format, the template or the tokenizer."""
     if "messages" in conversation:
         texts = [
-            content if type(content := message["content"]) is str else "".join(part.get("text", "") for part in content)
+            message["content"] if type(message["content"]) is str and "tool_calls" not in message else _said(message)
             for message in conversation["messages"]
         ]
     else:
         texts = [text for name in ("prompt", "completion", "text") if isinstance(text := conversation.get(name), str)]
     return xxhash.xxh3_64_intdigest("\0".join(texts).encode("utf-8", "replace"))
+
+
+def _said(message: Mapping[str, Any]) -> str:
+    content, calls = message["content"], [call["function"] for call in message.get("tool_calls", ())]
+    parts = (
+        [content]
+        if type(content) is str
+        else [p["text"] if "text" in p else picture_key(p["image"]).hex() for p in content]
+    )
+    return "".join(parts) + json.dumps(calls) * bool(calls)
 
 
 def _shows_tools(text: str, tools: Sequence[Mapping[str, Any]]) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from turnpack.values import Bare, Example, Image, Ints, Media, Origin, Pixels
+from turnpack.values import Bare, Example, Image, Ints, Media, Origin, Picture, Pixels
 
 
 class Details(NamedTuple):
@@ -29,7 +29,7 @@ class Shard:
 
     Attributes:
         trained: For each example, the number of tokens with a weight.
-        row_keys: A hash of the text of its row, by which `split` chooses a side.
+        row_keys: A hash of what its row says, by which `split` chooses a side.
         checksums: A hash of its tokens, weights and images.
         pictured: Whether any example has an image.
         pixels: Makes the images' pixels.
@@ -126,8 +126,10 @@ def checksum(tokens: Any, weights: Any, images: Sequence[Image]) -> int:
     """Part of the stored format and of every fingerprint, so it must never change."""
     value = xxhash.xxh3_64_intdigest(weights, xxhash.xxh3_64_intdigest(tokens))
     for image in images:
-        picture = image.picture
-        value = xxhash.xxh3_64_intdigest(
-            os.fsencode(os.path.basename(picture)) if isinstance(picture, str) else picture, value
-        )
+        value = xxhash.xxh3_64_intdigest(picture_key(image.picture), value)
     return value
+
+
+def picture_key(picture: Picture) -> bytes:
+    """An image file counts by its name alone, so that the data may move."""
+    return xxhash.xxh3_64_digest(os.fsencode(os.path.basename(picture)) if isinstance(picture, str) else picture)

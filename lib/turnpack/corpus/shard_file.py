@@ -20,7 +20,8 @@ from turnpack.corpus.shard import Details, Shard
 from turnpack.errors import DataError
 from turnpack.values import Example, Image, Pixels
 
-_IMAGE = pa.struct([("path", pa.string()), ("data", pa.large_binary()), ("start", pa.int32()), ("stop", pa.int32())])
+_PLACE = ("width", "height", "start", "stop")
+_IMAGE = pa.struct([("path", pa.string()), ("data", pa.large_binary()), *((name, pa.int32()) for name in _PLACE)])
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ class _StoredDetails(Sequence[Details]):
 
     def __getitem__(self, index: Any) -> Any:
         row, file, line, columns, images = (self.batch[name][index].as_py() for name in Details._fields)
-        placed = tuple(Image(image["path"] or image["data"], image["start"], image["stop"]) for image in images)
+        placed = tuple(Image(image["path"] or image["data"], *map(image.get, _PLACE)) for image in images)
         return Details(row, file, line, json.loads(columns), placed)
 
 
@@ -192,11 +193,8 @@ def _lists(offsets: Any, values: Any) -> Any:
 
 
 def _stored(image: Image) -> dict[str, Any]:
-    return {
-        "path" if isinstance(image.picture, str) else "data": image.picture,
-        "start": image.start,
-        "stop": image.stop,
-    }
+    picture = {"path" if isinstance(image.picture, str) else "data": image.picture}
+    return picture | {name: getattr(image, name) for name in _PLACE}
 
 
 def _json(cells: Mapping[str, Any]) -> str:
