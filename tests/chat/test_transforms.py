@@ -36,6 +36,14 @@ def test_the_steps_give_the_same_alone_chained_under_grain_and_in_prepare():
     assert list(turnpack.prepare(rows, chat)) == wanted
 
 
+def test_a_lazy_batchs_origins_have_the_other_columns_as_the_users_steps_left_them():
+    normalize, *rest = steps(models.chat())
+    rows = turnpack.source([TWO | {"id": 7}, {"prompt": "a", "completion": " b", "id": 8}])
+    lazy = rows.map(chain(normalize, lambda conversation: conversation | {"seen": True}, *rest))
+    (origins,) = turnpack.batches(lazy, seq_len=99, global_batch_size=2, packing="in_batch", shuffle=False).origins(0)
+    assert [origin.columns for origin in origins] == [{"id": 7, "seen": True}, {"id": 8, "seen": True}]
+
+
 def test_transforms_are_frozen_picklable_and_leave_their_input_alone():
     pipeline, given = [*steps(models.chat()), Truncate(40)], copy.deepcopy(TWO)
     assert pickle.loads(pickle.dumps(chain(*pipeline)))(given) == chain(*pipeline)(given)

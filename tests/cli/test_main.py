@@ -1,4 +1,5 @@
 import json
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ MODEL = ["--model", models.SMOLLM]
 
 def run(*arguments, code=0, color=False):
     done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=color)
+    logging.getLogger("turnpack").setLevel(logging.NOTSET)  # the command takes the process for its own
     assert done.exit_code == code, done.output
     return done.stdout if code == 0 else done.stderr
 

@@ -63,7 +63,7 @@ def plan_packs(
         identities: A number for each example. Examples with the same one are copies, and never share a row.
 
     >>> [pack.tolist() for pack in plan_packs([6, 6, 3, 2, 5], 8)]
-    [[0], [1, 3], [4, 2]]
+    [[0, 3], [1], [4, 2]]
     """
     require_geometry(seq_len, align, max_segments)
     sizes = np.asarray(lengths)

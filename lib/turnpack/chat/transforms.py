@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, get_args
 
 from turnpack.chat.cut import Overlong, cut
@@ -12,7 +12,7 @@ from turnpack.chat.render import render
 from turnpack.chat.rendered import LOST, Rendered, Tokenized
 from turnpack.chat.tokenize import tokenize
 from turnpack.errors import OnError, RowError, require_choice, require_count
-from turnpack.rows.normalize import Normalize, origin_in, renormalize
+from turnpack.rows.normalize import Normalize, origin_in, other_columns, renormalize
 from turnpack.values import Example
 
 
@@ -36,7 +36,9 @@ class Render:
         _require_input(self, conversation, Mapping, "Normalize")
         origin = origin_in(conversation)
         try:
-            return render(self.chat, renormalize(conversation))._replace(origin=origin)
+            normal = renormalize(conversation)
+            placed = None if origin is None else replace(origin, columns=other_columns(normal))
+            return render(self.chat, normal)._replace(origin=placed)
         except RowError as error:
             return error.at(origin).handle(self.on_error)
 

@@ -21,13 +21,12 @@ from turnpack.corpus.shard import Details, Piece, Shard, make_shard, picture_key
 from turnpack.errors import DataError, OnError, RowError, require_choice, require_count
 from turnpack.rows.blocks import Block
 from turnpack.rows.makers import Reshape
-from turnpack.rows.normalize import Normalize, renormalize
+from turnpack.rows.normalize import Normalize, other_columns, renormalize
 from turnpack.rows.reading import DROPPED_BY_USER
-from turnpack.values import ORIGIN, Example
+from turnpack.values import Example
 
 Step: TypeAlias = Callable[[Any], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 
-_NOT_COLUMNS = frozenset({"messages", "tools", "chat_template_kwargs", ORIGIN})
 _NOTED_FLAGS = {"reasoning not shown": LOST, "answer without a stop token": UNSTOPPED}
 
 
@@ -82,7 +81,7 @@ class Recipe:
                 normal = self.normalize._apply(row, block.file)
                 key = _row_key(normal)
                 for conversation in self._stepped(normal, block, index) if self.steps else (normal,):
-                    columns = _columns(conversation)
+                    columns = other_columns(conversation)
                     for rendered in self._rendered(conversation, index, ledger):
                         renderings.append(rendered)
                         sources.append((index, key, columns))
@@ -184,13 +183,6 @@ def _several(made: Any) -> list[Any]:
     return items
 
 
-def _columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
-    if len(conversation) == 1:
-        return {}
-    used = _NOT_COLUMNS if "messages" in conversation else _NOT_COLUMNS | {"prompt", "completion", "text"}
-    return {name: cell for name, cell in conversation.items() if name not in used}
-
-
 def _row_key(conversation: Mapping[str, Any]) -> int:
     """Depends on what the row says: not on its place, its file's format, the template or the tokenizer."""
     if "messages" in conversation:
@@ -210,7 +202,7 @@ def _said(message: Mapping[str, Any]) -> str:
         if type(content) is str
         else [p["text"] if "text" in p else picture_key(p["image"]).hex() for p in content]
     )
-    return "".join(parts) + json.dumps(calls) * bool(calls)
+    return "".join(parts) + json.dumps(calls, sort_keys=True) * bool(calls)
 
 
 def _shows_tools(text: str, tools: Sequence[Mapping[str, Any]]) -> bool:

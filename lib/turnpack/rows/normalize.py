@@ -14,6 +14,7 @@ from turnpack.rows.messages import ROLES, normalize_messages
 from turnpack.rows.shapes import fold_names, take_turns
 from turnpack.values import ORIGIN, Conversation, Origin
 
+_NOT_COLUMNS = frozenset({"messages", "tools", "chat_template_kwargs", ORIGIN})
 _SCALARS = frozenset({str, int, float, bool, type(None), Origin})
 
 
@@ -98,6 +99,13 @@ _TRUSTING = Normalize(allow_any_path=True)
 def renormalize(conversation: Mapping[str, Any]) -> Conversation:
     """Checks a Conversation that a user's step may have changed. Its images' paths were checked before."""
     return _TRUSTING._apply(conversation, None)
+
+
+def other_columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
+    if len(conversation) == 1:
+        return {}
+    used = _NOT_COLUMNS if "messages" in conversation else _NOT_COLUMNS | {"prompt", "completion", "text"}
+    return {name: cell for name, cell in conversation.items() if name not in used}
 
 
 def origin_in(conversation: object) -> Origin | None:
