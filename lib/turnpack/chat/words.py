@@ -4,7 +4,6 @@ That is exact where no token, normaliser or splitter can reach across the space 
 tokenizer's description is checked for that.
 """
 
-import array
 import itertools
 import re
 from collections.abc import Sequence
@@ -15,14 +14,15 @@ import numpy as np
 from turnpack.chat.fast import components
 from turnpack.values import Ints
 
-_CUT = re.compile(r"(?= [A-Za-z])(?<=[A-Za-z,.])")
-_ACROSS = re.compile(r"[A-Za-z,.][ ▁]")
-_NOT_FIRST = re.compile(r" [A-Za-z]")
+_CUT = re.compile(r"(?= [A-Za-z0-9])(?<=[A-Za-z0-9,.])")
+_ACROSS = re.compile(r"[A-Za-z0-9,.][ ▁]")
+_NOT_FIRST = re.compile(r" [A-Za-z0-9]")
+_INNER = re.compile(r" [A-Za-z0-9].*(?<=[A-Za-z0-9,.])", re.DOTALL)
 _BEFORE = "a"  # stands before a word, as the start of a text is treated differently
 _LOCAL = {"NFC", "NFKC", "Precompiled", "Prepend", "Strip", "Metaspace", "WhitespaceSplit"}
 _SPACE_PATTERNS = [{"String": " "}, {"Regex": " {2,}"}]
 _BPE_OPTIONS = ("dropout", "ignore_merges", "end_of_word_suffix", "continuing_subword_prefix")
-_MOST_WORDS, _LONGEST_MEAN = 2**18, 32
+_MOST_WORDS, _LONGEST_MEAN, _IN_A_LINE = 2**18, 32, 128
 
 
 class Words:
@@ -30,7 +30,7 @@ class Words:
 
     def __init__(self, spec: dict[str, Any], tokenizer: Any) -> None:
         _require_independent_words(spec)
-        self._tokenizer, self._skip = tokenizer, len(tokenizer.encode(_BEFORE))
+        self._tokenizer = tokenizer
         self._known: dict[str, bytes] = {}  # for each token of a word, its id, start and stop as int32
 
     def encode(self, texts: Sequence[str], borders: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Any]:
@@ -54,14 +54,30 @@ class Words:
 
     def _learnt(self, words: Sequence[str]) -> dict[str, bytes]:
         known = self._known = self._known if len(self._known) < _MOST_WORDS else {}
-        new = [word for word in set(words) if word not in known]
-        leads = [_BEFORE if _NOT_FIRST.match(word) else "" for word in new]
-        encodings = self._tokenizer.encode_batch([lead + word for lead, word in zip(leads, new, strict=True)])
-        for word, lead, encoding in zip(new, leads, encodings, strict=True):
-            tokens = zip(encoding.ids, encoding.offsets, strict=True)
-            flat = [value for number, (a, b) in tokens for value in (number, a - len(lead), b - len(lead))]
-            known[word] = array.array("i", flat[3 * self._skip * bool(lead) :]).tobytes()
+        inner, lines = [], []
+        for word in set(words).difference(known):
+            if _INNER.fullmatch(word):
+                inner.append(word)
+            else:
+                lines.append([_BEFORE, word] if _NOT_FIRST.match(word) else [word])
+        lines += [[_BEFORE, *inner[at : at + _IN_A_LINE]] for at in range(0, len(inner), _IN_A_LINE)]
+        known.update(zip(itertools.chain.from_iterable(lines), self._each_word(lines), strict=True))
         return known
+
+    def _each_word(self, lines: Sequence[Sequence[str]]) -> list[bytes]:
+        """Encodes each line as one text, as a call costs more than a word does, and takes the results apart."""
+        encodings = self._tokenizer.encode_batch(list(map("".join, lines)))
+        counts, flat = list(map(len, encodings)), itertools.chain.from_iterable
+        ids = np.fromiter(flat(encoding.ids for encoding in encodings), np.int64)
+        places = np.fromiter(flat(flat(encoding.offsets for encoding in encodings)), np.int64).reshape(-1, 2)
+        sizes, ends = np.fromiter(map(len, flat(lines)), np.int64), np.cumsum([0, *map(len, lines)])
+        sizes[ends[1:] - 1] += 1  # a gap after each line, so that an empty token at its end stays in it
+        word_starts = np.append(0, np.cumsum(sizes))
+        places += np.repeat(word_starts[ends[:-1]], counts)[:, None]
+        owners = np.searchsorted(word_starts, places[:, 0], "right") - 1
+        table = np.column_stack([ids, places - word_starts[owners, None]]).astype(np.int32)
+        data, edges = table.tobytes(), np.searchsorted(owners, np.arange(len(word_starts))) * 3 * table.itemsize
+        return [data[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
 
 
 def _is_suitable(text: str, words: Sequence[str]) -> bool:
