@@ -1,5 +1,7 @@
 import itertools
 import json
+import subprocess
+import sys
 
 import grain
 import numpy as np
@@ -121,3 +123,19 @@ def test_a_step_that_fails_is_not_passed_over():
     for _ in range(2):
         with pytest.raises(DataError, match="Example 1 has 99 tokens"):
             next(iterator)
+
+
+def test_batches_from_workers_are_plain_arrays_that_can_be_kept():
+    chosen = run(seq_len=2**19, steps=2, epochs=1)  # large enough for shared memory
+    kept = list(chosen.iterate(workers=2))
+    assert {type(array) for batch in kept for array in batch.values()} == {np.ndarray}
+    np.testing.assert_equal(kept, list(chosen))
+
+
+def test_a_script_with_workers_ends_quietly_whether_or_not_its_loop_did():
+    script = (
+        "import turnpack; run = turnpack.batches([turnpack.Example([1, 2], [0, 1])], seq_len=2, global_batch_size=1, "
+        "steps=20); finished = list(run.iterate(workers=1)); left = run.iterate(workers=2); batch = next(left)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,15 +1,20 @@
 """A Grain iterator over Batches, whose saved state says which run it belongs to."""
 
+import atexit
+import weakref
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import grain
+import numpy as np
 
 from turnpack.errors import require_count
 from turnpack.values import Batch
 
 STATE_VERSION = 1
 NO_THREADS = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)  # threads only fight over the GIL here
+_PIPED = grain.experimental.DatasetOptions(min_shm_size=2**23)  # for less, a pipe is as quick as shared memory
+_running: "weakref.WeakSet[BatchIterator]" = weakref.WeakSet()
 
 
 class Run(Protocol):
@@ -32,9 +37,9 @@ class BatchIterator(grain.DatasetIterator):
 
     def __init__(self, run: Run, workers: int) -> None:
         super().__init__()
+        self._reader: grain.DatasetIterator | None = None
         require_count("workers", workers, 0)
         self._run, self._workers = run, workers
-        self._reader: grain.DatasetIterator | None = None
         self._position = 0
         self.step, self._rest = run._from(0)
 
@@ -47,7 +52,8 @@ class BatchIterator(grain.DatasetIterator):
             raise
         self.step += 1
         self._position = self._run._position(self.step)
-        return batch
+        # An array in shared memory would hold two file descriptors for as long as the caller keeps it.
+        return {name: array if type(array) is np.ndarray else np.array(array) for name, array in batch.items()}
 
     def get_state(self) -> dict[str, Any]:
         """A small JSON value, the same on every rank."""
@@ -83,14 +89,23 @@ class BatchIterator(grain.DatasetIterator):
         if self._reader is None:
             stream = self._rest.to_iter_dataset(NO_THREADS)
             if workers := min(self._workers, len(self._rest)):
+                stream = grain.experimental.WithOptionsIterDataset(stream, _PIPED)
                 stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
             self._reader = iter(stream)
+            _running.add(self)
         return self._reader
 
     def _stop(self) -> None:
         if self._reader is not None:
             self._reader.close()
         self._reader = None
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Any later, the modules that Grain needs to stop its workers are gone."""
+    for iterator in list(_running):
+        iterator._stop()
 
 
 def _differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
