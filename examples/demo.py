@@ -1,6 +1,7 @@
 """The main job from end to end: chat rows in, seeded packed batches out."""
 
 import argparse
+import os
 import sys
 
 import turnpack
@@ -13,6 +14,7 @@ def main() -> None:
     parser.add_argument("--seq-len", type=int, default=1024)
     args = parser.parse_args()
 
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that torch is not installed
     chat = turnpack.ChatFormat.from_pretrained(args.model)
     corpus = turnpack.prepare(args.data, chat, max_len=args.seq_len)
     print(corpus.report)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
@@ -144,3 +145,51 @@ def test_prepare_writes_a_folder_that_opens_and_exports(tmp_path):
         run("export", data, *MODEL, "--seq-len", 256, "--out", tmp_path / f"{name}.parquet")
     assert pq.read_table(tmp_path / "a.parquet") == pq.read_table(tmp_path / "b.parquet")
     assert sum(map(len, pq.read_table(tmp_path / "a.parquet")["seq_start_id"].to_pylist())) == 40
+
+
+def test_export_ignores_no_flag_for_a_prepared_folder(tmp_path):
+    run("prepare", CHATS, *MODEL, "--out", tmp_path / "corpus")
+    export = "export", tmp_path / "corpus", "--seq-len", 256, "--out", tmp_path / "a.parquet"
+    assert "Give --train-on to `turnpack prepare`" in run(*export, *MODEL, "--train-on", "last", code=2)
+    assert "another vocabulary" in run(*export, "--model", models.GPT2, code=1)
+
+
+def test_export_replaces_an_export_but_not_its_own_input(tmp_path):
+    pq.write_table(rows := pa.table({"question": ["2 + 2?"], "answer": ["4"]}), data := tmp_path / "rows.parquet")
+    assert "would be lost" in run("export", data, *MODEL, "--seq-len", 64, "--out", data, code=1)
+    assert pq.read_table(data) == rows
+    for seq_len in 64, 128:
+        assert f'"pack_size": {seq_len}' in run(
+            "export", data, *MODEL, "--seq-len", seq_len, "--out", tmp_path / "a.pq"
+        )
+
+
+def test_columns_may_be_given_in_several_flags(tmp_path):
+    data = written(tmp_path, {"q": "2 + 2?", "a": "4"})
+    assert "⟦4<|im_end|>⟧" in run("inspect", data, *MODEL, "--columns", "question=q", "--columns", "answer=a")
+
+
+@pytest.mark.parametrize(
+    ("source", "function", "cause"),
+    [
+        ("def f(:", ":f", "cannot load"),
+        ("import nothere", ":f", "No module named 'nothere'"),
+        ("f = 1", ":f", "found no function 'f'"),
+        ("", "", "maker.py:FUNCTION"),
+    ],
+)
+def test_a_maker_that_cannot_be_loaded_names_the_cause(tmp_path, source, function, cause):
+    (path := tmp_path / "maker.py").write_text(source)
+    assert cause in run("inspect", CHATS, *MODEL, "--maker", f"{path}{function}", code=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["inspect", "--start", 40], "the last row is 39"),
+        (["inspect", "--config", "main"], "chats.jsonl is a file"),
+        (["stats", "--seq-len", 8], "Their lengths: min "),
+    ],
+)
+def test_a_flag_that_does_not_suit_the_data_names_the_cause(arguments, cause):
+    assert cause in run(*arguments, CHATS, *MODEL, code=1)

@@ -111,3 +111,11 @@ def test_impossible_weights_are_refused(weights):
 def test_impossible_shares_are_refused():
     with pytest.raises(ValueError, match="less than 1"):
         split(LARGE, validation=100)
+
+
+def test_corpora_of_other_vocabularies_do_not_mix_even_with_one_pad_id(tmp_path):
+    ours, theirs = prepare(ROWS[:9], stock("smollm2"), out=tmp_path), prepare(ROWS[:9], stock("llama3"))
+    assert ours.pad_id == theirs.pad_id
+    part = mix({"stored": Corpus.open(tmp_path)[:5], "again": prepare(ROWS[:3], stock("smollm2", fold_system=True))})
+    with pytest.raises(ValueError, match="'a' and 'b' have other vocabularies"):
+        mix({"a": part, "b": theirs})

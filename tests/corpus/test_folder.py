@@ -240,3 +240,28 @@ def test_with_workers_the_first_bad_row_is_the_one_that_is_named():
     rows = [{"odd": 1} if number in (7, 4500) else row for number, row in enumerate(ROWS)]
     with pytest.raises(DataError, match="row 7: "):
         prepare(rows, CHAT, workers=2)
+
+
+@pytest.mark.parametrize(("more", "max_len"), [([{"odd": 1}], None), ([], 2)])
+def test_a_refused_call_leaves_the_earlier_corpus_as_it_was(data, out, more, max_len):
+    first, names = prepare(data, CHAT, out=out), sorted(os.listdir(out))
+    with pytest.raises(DataError):
+        prepare(ROWS + more, CHAT, out=out, max_len=max_len)
+    assert_same(Corpus.open(out), first)
+    assert sorted(os.listdir(out)) == names
+
+
+def test_a_corpus_among_its_data_is_not_read_as_rows(data, out, made):
+    first = prepare(data.parent, CHAT, out=out)
+    assert_same(prepare(data.parent, CHAT, out=out), first)
+    assert made == [0]
+    with pytest.raises(DataError, match="holds a prepared corpus"):
+        prepare(out, CHAT)
+
+
+def test_a_script_with_workers_and_no_main_guard_is_told_so_and_does_not_hang(out, tmp_path):
+    (stored := tmp_path / "arguments").write_bytes(pickle.dumps((ROWS, CHAT)))
+    call = f"turnpack.prepare(*pickle.load(open({str(stored)!r}, 'rb')), out={str(out)!r}, workers=2)"
+    (script := tmp_path / "script.py").write_text(f"import pickle, turnpack\n{call}")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert done.stderr.count('must call prepare under `if __name__ == "__main__":`') == 1

@@ -24,7 +24,8 @@ def cut(example: Example, max_len: int, overlong: Overlong) -> Example:
     length = max(ends, default=0) if whole_turns else max_len
     if not example.weights[1:length].any():
         what = "no whole answer" if whole_turns else "no trained token"
-        raise DataError(f"{found}, and {what} fits. Raise max_len.", reason=TOO_LONG, origin=example.origin)
+        other = ", or set overlong='truncate'" if overlong == "turns" and example.weights[1:max_len].any() else ""
+        raise DataError(f"{found}, and {what} fits. Raise max_len{other}.", reason=TOO_LONG, origin=example.origin)
 
     kept = tuple(image for image in images if image.stop <= length)
     media = dataclasses.replace(example.media, images=kept) if example.media and kept else None

@@ -15,6 +15,7 @@ from turnpack.cli.options import (
     data_options,
     max_len_option,
     model_options,
+    refuse_preparing,
     seq_len_option,
     take_data,
     take_format,
@@ -137,7 +138,10 @@ def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> Non
 
     data, chat = take_data(options), take_format(options)
     if isinstance(data, str) and Path(data, manifest.NAME).is_file():
+        refuse_preparing(data, allowed=("model", "trust_remote_code", "seq_len", "out", "pad_seq_to_mult"))
         corpus = turnpack.Corpus.open(data)
+        if corpus._vocabulary != chat._encoder.vocabulary_digest:
+            raise ValueError(f"{data} was prepared with another vocabulary. Give the --model that it was made with.")
     else:
         corpus = turnpack.prepare(data, chat, max_len=seq_len, **options)
     eos_id = chat.tokenizer.eos_token_id

@@ -6,7 +6,7 @@ import json
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)
+_LENGTH = click.IntRange(min=2)
 _FORMAT = ("template", "template_kwargs", "fold_system", "allow_special", "as_text", "generation_blocks", "date")
 
 
@@ -34,22 +35,27 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _pairs(text: str) -> dict[str, str]:
-    pairs = [pair.partition("=") for pair in text.split(",")]
+def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    pairs = [pair.partition("=") for text in texts for pair in text.split(",")]
     if not all(name.strip() and value.strip() for name, _, value in pairs):
-        raise ValueError("write name=value, with commas between several")
-    return {name.strip(): value.strip() for name, _, value in pairs}
+        raise click.BadParameter("write name=value, with commas between several")
+    return {name.strip(): value.strip() for name, _, value in pairs} or None
 
 
 def _maker(text: str) -> Any:
     place, _, name = text.rpartition(":")
+    if text.endswith(".py"):
+        raise ValueError(f"name the function too, as in {text}:FUNCTION")
     if not place:
         return text
     sys.path.append(os.getcwd())
     try:
-        return (runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place)))[name]
-    except (OSError, ImportError, KeyError) as error:
-        raise ValueError(f"found no function {name!r} in {place} ({error})") from None
+        defined = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+    except (OSError, ImportError, SyntaxError) as error:
+        raise ValueError(f"cannot load {place}: {error}") from None
+    if not callable(defined.get(name)):
+        raise ValueError(f"found no function {name!r} in {place}")
+    return defined[name]
 
 
 def _choice(flag: str, *choices: str, help: str) -> Callable[[Command], Command]:
@@ -75,8 +81,10 @@ data_options = _together(
     click.option("--config", help="Configuration of a Hub data set."),
     click.option("--revision", help="Revision of a Hub data set."),
     click.option("--maker", type=_maker, metavar="NAME", help="A built-in maker, or FILE.py:FUNCTION."),
-    click.option("--columns", type=_pairs, metavar="OURS=YOURS,...", help="As in question=q,answer=a."),
-    click.option("--roles", type=_pairs, metavar="YOURS=OURS,...", help="As in narrator=system."),
+    click.option(
+        "--columns", multiple=True, callback=_pairs, metavar="OURS=YOURS,...", help="As in question=q,answer=a."
+    ),
+    click.option("--roles", multiple=True, callback=_pairs, metavar="YOURS=OURS,...", help="As in narrator=system."),
     click.option("--media-folder", help="Where images' paths start."),
     click.option("--allow-urls", is_flag=True, help="Fetch images that are given as URLs."),
     click.option("--allow-any-path", is_flag=True, help="Read images outside the media folder."),
@@ -86,9 +94,11 @@ data_options = _together(
     _choice("--on-error", "raise", "skip", help="What becomes of a bad row."),
 )
 
-max_len_option = click.option("--max-len", type=COUNT, help="The most tokens in an example.")
-seq_len_option = click.option("--seq-len", type=COUNT, required=True, help="Tokens in a row of a batch.")
-workers_option = click.option("--workers", type=COUNT, default=1, show_default=True, help="Processes to prepare in.")
+max_len_option = click.option("--max-len", type=_LENGTH, help="The most tokens in an example.")
+seq_len_option = click.option("--seq-len", type=_LENGTH, required=True, help="Tokens in a row, and so max_len.")
+workers_option = click.option(
+    "--workers", type=click.IntRange(min=0), default=1, show_default=True, help="Processes to prepare in."
+)
 
 
 def take_format(options: dict[str, Any]) -> "ChatFormat":
@@ -103,3 +113,12 @@ def take_data(options: dict[str, Any]) -> Any:
     """A shell expands a glob into several arguments. With none, a named maker reads its own data set."""
     data = options.pop("data")
     return data[0] if len(data) == 1 else list(data) or None
+
+
+def refuse_preparing(folder: str, allowed: Collection[str]) -> None:
+    """A prepared folder's examples are fixed, so a flag that shapes examples would be ignored."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
+        if given and isinstance(option, click.Option) and option.name not in allowed:
+            raise click.UsageError(f"{folder} is prepared already. Give {option.opts[0]} to `turnpack prepare`.")

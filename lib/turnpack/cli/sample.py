@@ -7,6 +7,7 @@ from typing import Any
 from turnpack.chat.format import ChatFormat
 from turnpack.corpus.corpus import Corpus
 from turnpack.corpus.prepare import prepare
+from turnpack.errors import DataError
 from turnpack.rows.blocks import Block, Records
 from turnpack.rows.reading import Reader, open_rows
 
@@ -36,11 +37,14 @@ def sample(data: Any, chat: ChatFormat, start: int, count: int, options: dict[st
 
     class Part(Reader):
         def blocks(self, *, lazy: bool = False) -> Iterator[Block]:
+            seen = 0
             for block in whole.blocks():
                 if kept := range(len(block))[max(start - block.first, 0) : stop - block.first]:
                     lines = block.lines and block.lines[kept.start : kept.stop]
                     yield Block(_Some(block.records, kept), block.file, lines, block.first + kept.start)
-                if block.first + len(block) >= stop:
+                if (seen := block.first + len(block)) >= stop:
                     return
+            if 0 < seen <= start:
+                raise DataError(f"--start is {start:,}, but the last row is {seen - 1:,}. Lower it.", reason="no rows")
 
     return prepare(Part(whole.read), chat, **options)

@@ -25,14 +25,18 @@ def gather(
         corpus = prepare(data, chat, out=folder, **options)
         counts, edges = np.histogram(corpus.lengths, _edges(corpus.lengths))
         others = sorted({max(seq_len * 2**step // 4, 2) for step in range(5)})
+        losses = {length: _loss(corpus, length, options["overlong"]) for length in others}
         figures = {
             "seq_len": seq_len,
             "histogram": [
                 {"from": int(low), "to": int(high) - 1, "examples": int(count)}
                 for low, high, count in zip(edges, edges[1:], counts, strict=False)
             ],
-            "losses": [_loss(corpus, length, options["overlong"]) for length in others],
+            "losses": list(losses.values()),
         }
+        if options["overlong"] != "raise" and losses[seq_len]["dropped"] == len(corpus):
+            found = ", ".join(f"{name} {length:,}" for name, length in corpus.report.lengths.items())
+            raise DataError(f"No example is left at --seq-len {seq_len}. Raise it. Their lengths: {found}.")
         if corpus.lengths.max() > seq_len:
             corpus = prepare(data, chat, out=folder, max_len=seq_len, **options)
         packing = _packing(corpus.lengths, seq_len, batch_size, micro_batch_size)

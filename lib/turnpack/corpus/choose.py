@@ -74,6 +74,10 @@ def mix(
     pad_ids = {corpus.pad_id for corpus in corpora.values()} - {None}
     if len(pad_ids) > 1:
         raise ValueError(f"The corpora have the pad ids {pad_ids}, so their tokenizers differ. Prepare them with one.")
+    vocabularies = {corpus._vocabulary: name for name, corpus in corpora.items() if corpus._vocabulary}
+    if len(vocabularies) > 1:
+        names = " and ".join(map(repr, vocabularies.values()))
+        raise ValueError(f"The corpora {names} have other vocabularies. Prepare them with one tokenizer.")
 
     counts = _counts(corpora, weights, by, size)
     digest = xxhash.xxh3_128()
@@ -94,6 +98,7 @@ def mix(
         combined(corpus._accounts for corpus in corpora.values()),
         digest.hexdigest(),
         next(iter(pad_ids), None),
+        next(iter(vocabularies), None),
         np.concatenate(picks),
         np.repeat(np.arange(len(counts), dtype=np.int32), counts),
         tuple(corpora),

@@ -42,13 +42,14 @@ class Corpus(Sequence[Example]):
         accounts: Report,
         fingerprint: str,
         pad_id: int | None,
+        vocabulary: str | None,
         picks: Ints | None = None,
         source_ids: Ints | None = None,
         sources: tuple[str, ...] = (),
     ) -> None:
         """`shards` has each one's size and a function that gives it; `picks` chooses among their examples."""
         self.fingerprint, self.pad_id, self.sources = fingerprint, pad_id, sources
-        self._shards, self._accounts = tuple(shards), accounts
+        self._shards, self._accounts, self._vocabulary = tuple(shards), accounts, vocabulary
         self._starts = np.cumsum([0, *(size for size, _ in shards)])
         self._picks, self._source_ids = picks, source_ids
 
@@ -82,7 +83,7 @@ class Corpus(Sequence[Example]):
                 pixels = example.media.load if example.media else pixels
         shard = make_shard(pieces, pixels)
         accounts = combined([Report(len(pieces)), *reports])
-        return announced(Corpus([(len(shard), shard)], accounts, fingerprint_of([shard]), pad_id))
+        return announced(Corpus([(len(shard), shard)], accounts, fingerprint_of([shard]), pad_id, None))
 
     @functools.cached_property
     def lengths(self) -> Ints:
@@ -152,7 +153,10 @@ class Corpus(Sequence[Example]):
         """Some of the examples, with no copy of their tokens."""
         fingerprint = xxhash.xxh3_128_hexdigest(self.fingerprint.encode() + chosen.astype("<i8").tobytes())
         ids = None if self._source_ids is None else self._source_ids[chosen]
-        return Corpus(self._shards, self._accounts, fingerprint, self.pad_id, self._places()[chosen], ids, self.sources)
+        picks = self._places()[chosen]
+        return Corpus(
+            self._shards, self._accounts, fingerprint, self.pad_id, self._vocabulary, picks, ids, self.sources
+        )
 
 
 def open_corpus(folder: Path, manifest: Manifest, pixels: Callable[[Example], Pixels] | None) -> Corpus:
@@ -162,7 +166,7 @@ def open_corpus(folder: Path, manifest: Manifest, pixels: Callable[[Example], Pi
             raise ValueError(f"{folder} has images and no stored processor. Open it with chat=.")
         pixels = Vision(functools.partial(_stored_processor, folder / manifest.processor))
     shards = [(shard.examples, Mapped(folder / shard.name, shard, pixels)) for shard in manifest.shards]
-    return Corpus(shards, manifest.report, manifest.fingerprint, manifest.pad_id)
+    return Corpus(shards, manifest.report, manifest.fingerprint, manifest.pad_id, manifest.vocabulary)
 
 
 def fingerprint_of(shards: Iterable[Shard], *settings: Any) -> str:

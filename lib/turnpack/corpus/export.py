@@ -41,12 +41,16 @@ def export(corpus: Corpus, out: Path, *, seq_len: int, pad_seq_to_mult: int = 1,
         raise ValueError(f"pad_seq_to_mult={pad_seq_to_mult} must divide seq_len={seq_len}.")
     if out.suffix not in (".parquet", ".pq"):
         raise ValueError(f"Bridge knows the format by the file's name, so {out.name!r} must end in .parquet.")
+    if _holds_other_data(out):
+        raise ValueError(f"{out} holds data that is no export, and would be lost. Write to another file.")
     lengths = corpus.lengths.astype(np.int64) - 1
     if not len(lengths):
         raise DataError("There are no examples to export.", reason="no examples")
     if lengths.max() > seq_len:
         longest = corpus[int(lengths.argmax())]
-        text = f"The example has {len(longest)} tokens, too many for seq_len={seq_len}. Raise that, or lower max_len."
+        text = (
+            f"The example has {len(longest)} tokens, too many for seq_len={seq_len}. Raise it, or prepare shorter ones."
+        )
         raise DataError(text, reason="too long", origin=longest.origin)
 
     blend = corpus._blend()
@@ -61,6 +65,13 @@ def export(corpus: Corpus, out: Path, *, seq_len: int, pad_seq_to_mult: int = 1,
 def metadata_path(out: Path) -> Path:
     """Bridge's `packed_metadata_path` for the packs in `out`."""
     return out.with_suffix(".metadata.json")
+
+
+def _holds_other_data(out: Path) -> bool:
+    try:
+        return pq.read_schema(out).names != _SCHEMA.names
+    except (FileNotFoundError, pa.ArrowInvalid):
+        return False
 
 
 def _write(corpus: Corpus, packs: Sequence[Ints], out: Path, multiple: int, eos_id: int) -> None:

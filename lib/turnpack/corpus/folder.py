@@ -25,7 +25,7 @@ from turnpack.corpus.recipe import Recipe
 from turnpack.corpus.report import Report, combined
 from turnpack.corpus.shard_file import Mapped, ShardFile, finished_shard, image_stamp, write_shard, write_whole
 from turnpack.corpus.workers import Workers, shards_of
-from turnpack.errors import DataError
+from turnpack.errors import DataError, RowError
 from turnpack.rows.blocks import Block
 from turnpack.rows.reading import Reader
 
@@ -85,26 +85,37 @@ class _Build:
         self._folder, self._recipe, self._key = folder, recipe, key
         journal = folder / _JOURNAL
         self._stems = set(journal.read_text().split()) if journal.exists() else set()
-        if (folder / manifest.NAME).exists():  # a copy of the folder may have left the journal behind
-            self._stems |= {_stem(shard.name) for shard in read_manifest(folder).shards}
+        self._before = read_manifest(folder) if (folder / manifest.NAME).exists() else None
+        if self._before:  # a copy of the folder may have left the journal behind
+            self._stems |= {_stem(shard.name) for shard in self._before.shards}
         self._finished = {_stem(path.name): path for path in folder.glob("shard-*.arrow")} if reusable else {}
         self._order: list[_Done | None] = []
 
     def run(self, reader: Reader, workers: Workers, call: str | None) -> Corpus:
-        written = iter(list(workers(_Write(self._folder, self._recipe), self._jobs(reader))))
+        try:
+            written = iter(list(workers(_Write(self._folder, self._recipe), self._jobs(reader))))
+        except RowError:
+            self._undo()
+            raise
         done = [found or next(written) for found in self._order]
         shards, report = tuple(shard for shard, _ in done if shard.examples), combined(report for _, report in done)
         chat = self._recipe.chat
         mapped = (Mapped(self._folder / shard.name, shard, None)() for shard in shards)
         fingerprint = fingerprint_of(mapped, chat._settings(), self._recipe.settings())
         processor = self._save_processor() if any(shard.images for shard in shards) else None
-        made = Manifest(fingerprint, chat.pad_id, call, processor, shards, report)
+        made = Manifest(fingerprint, chat.pad_id, chat._encoder.vocabulary_digest, call, processor, shards, report)
         if shards:
             made.write(self._folder)
+            self._clear({processor or "", *(shard.name for shard, _ in done)})
         else:
-            (self._folder / manifest.NAME).unlink(missing_ok=True)
-        self._clear({processor or "", *(shard.name for shard, _ in done)})
+            self._undo()
         return open_corpus(self._folder, made, chat._vision)
+
+    def _undo(self) -> None:
+        """A call that is refused for its data, as after a mistyped option, leaves an earlier corpus as it was."""
+        if self._before:
+            self._clear({self._before.processor or "", *(shard.name for shard in self._before.shards)})
+            self._before.write(self._folder)
 
     def _jobs(self, reader: Reader) -> Iterator[tuple[str, Sequence[Block]]]:
         for number, blocks in enumerate(shards_of(reader.blocks())):

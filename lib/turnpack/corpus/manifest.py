@@ -20,12 +20,14 @@ class Manifest:
     """A prepared folder's table of contents.
 
     Attributes:
+        vocabulary: A hash of the tokenizer's tokens and their ids.
         call: A hash of the call that made it and of the state of its source; `None` if that cannot be known.
         processor: The folder with the processor for its images, if it has any.
     """
 
     fingerprint: str
     pad_id: int
+    vocabulary: str
     call: str | None
     processor: str | None
     shards: tuple[ShardFile, ...]
@@ -58,16 +60,14 @@ def read_manifest(folder: Path) -> Manifest:
             shards = tuple(ShardFile(**shard) for shard in fields["shards"])
             if any(Path(name).name != name for name in [fields["processor"] or "", *(shard.name for shard in shards)]):
                 raise ValueError("it names a file outside its folder")
-            plain = (fields[name] for name in ("fingerprint", "pad_id", "call", "processor"))
+            plain = (fields[name] for name in ("fingerprint", "pad_id", "vocabulary", "call", "processor"))
             return Manifest(*plain, shards, from_stored(fields["report"]))  # type: ignore[call-arg]
     except (FileNotFoundError, NotADirectoryError):
         text = f"{folder} holds no whole corpus: it has no {NAME}. Check the path, or call prepare to finish it."
         raise DataError(text, reason="no corpus") from None
     except (ValueError, KeyError, TypeError) as error:
-        text = (
-            f"{path} is damaged, or is not turnpack's ({error!r}). Delete it and prepare again, or use another folder."
-        )
-        raise DataError(text, reason="foreign manifest") from None
+        text = f"{path} is not turnpack's, or is damaged. Use another folder or, if turnpack wrote it, delete it."
+        raise DataError(text, reason="foreign manifest") from error
     text = (
         f"{path} has format version {fields['version']!r}, and this turnpack reads version {VERSION}. Upgrade turnpack."
     )

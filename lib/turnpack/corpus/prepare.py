@@ -109,4 +109,5 @@ def _in_memory(reader: Reader, recipe: Recipe, workers: Workers) -> Corpus:
     shards = [dataclasses.replace(shard, pixels=recipe.chat._vision) for shard, _ in done if len(shard)]
     fingerprint = fingerprint_of(shards, recipe.chat._settings(), recipe.settings())
     accounts = combined(report for _, report in done)
-    return Corpus([(len(shard), shard) for shard in shards], accounts, fingerprint, recipe.chat.pad_id)
+    sized = [(len(shard), shard) for shard in shards]
+    return Corpus(sized, accounts, fingerprint, recipe.chat.pad_id, recipe.chat._encoder.vocabulary_digest)

@@ -1,7 +1,7 @@
 """Cuts a source into shards, and runs one function on each: here, in processes, or wherever the user says."""
 
 import collections
-import multiprocessing
+import multiprocessing.spawn
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _ROWS = (2**11, 2**16)
-_BYTES = (2**21, 2**26)
+_BYTES = (2**21, 2**25)  # making a shard takes some 12 times its source in memory
 _installed: list[Callable[[Any], Any]] = []
 
 
@@ -33,7 +33,11 @@ def as_workers(workers: int | Workers) -> Workers:
     if callable(workers):
         return workers
     require_count("workers", workers, 0)
-    return _Processes(workers) if workers > 1 else map
+    if workers <= 1:
+        return map
+    # Raises in a worker that is running an unguarded script again, before it can wait for its parent's folder.
+    multiprocessing.spawn.get_preparation_data("worker")
+    return _Processes(workers)
 
 
 def shards_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:

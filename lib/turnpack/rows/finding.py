@@ -21,6 +21,7 @@ _SPLITS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+_SHARD = re.compile(r"shard-\d{5,}-[0-9a-f]{16}-[0-9a-f]{16}\.arrow")
 _log = logging.getLogger("turnpack")
 
 
@@ -46,6 +47,7 @@ def _at(location: str, split: str | None) -> _Found:
     if not found:
         seen = f" It has {listed(name for name, _ in named)}, in no known format." if named else ""
         raise DataError(f"Found no data file at {location}.{seen} Check the path.", reason="no such file")
+    found = _unprepared(found, location)
     if folder:
         _refuse_copies(found, location)
     return _training_part(found, location) if folder and split is None else found
@@ -55,6 +57,16 @@ def _file(fs: Any, path: str, location: str) -> File:
     if not isinstance(fs, LocalFileSystem):
         return File(fs, path, fs.unstrip_protocol(path))
     return File(fs, path, path if os.path.isabs(os.path.expanduser(location)) else os.path.relpath(path))
+
+
+def _unprepared(found: _Found, location: str) -> _Found:
+    """Without the files of a prepared corpus, which may lie among the data that it was made from."""
+    shards = {name for name, _ in found if _SHARD.fullmatch(os.path.basename(name))}
+    prepared = shards | {os.path.join(os.path.dirname(name), "manifest.json") for name in shards}
+    if rest := [(name, file) for name, file in found if name not in prepared]:
+        return rest
+    text = f"{location} holds a prepared corpus, not rows. Open it with Corpus.open, or give the data it was made from."
+    raise DataError(text, reason="no such file")
 
 
 def _refuse_copies(found: _Found, folder: str) -> None:

@@ -55,6 +55,8 @@ def open_rows(
         location = os.fspath(data)
         if hub.was_saved_to_disk(location) and not (config or revision):
             return _open_dataset(hub.load_saved(location), split)
+        if (config or revision) and os.path.isfile(location):
+            raise ValueError(f"config= and revision= choose among Hub data, but {location} is a file. Leave them out.")
         if config or revision or hub.has_card(location) or (isinstance(data, str) and hub.is_name(location)):
             found = hub.load(location, config, revision, split)
             return _open_files(found, expected) if isinstance(found, list) else _open_dataset(found, split=None)
