@@ -19,7 +19,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _ROWS = (2**11, 2**16)
-_BYTES = (2**21, 2**25)  # making a shard takes some 12 times its source in memory
+_BYTES = (2**21, 2**24)  # making a shard takes some 10 times its source in memory
 _installed: list[Callable[[Any], Any]] = []
 
 
