@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.rendered import LAST, Rendered
 from turnpack.chat.spans.marks import Messages
 from turnpack.chat.spans.weighted import has_weighted_parts
@@ -25,7 +25,7 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     rendered = _chat(chat, conversation) if "messages" in conversation else _without_template(chat, conversation)
     if rendered.literals:
         rendered = rendered._replace(notes=[*rendered.notes, _LITERALS])
-    for character in chat._encoder.dropped:
+    for character in internals_of(chat).encoder.dropped:
         if character in rendered.text:
             warning = f"The vocabulary has no token for {character!a}, so that is left out. Replace it in a step."
             return rendered._replace(notes=[*rendered.notes, Note("control characters dropped", warning)])
@@ -36,18 +36,19 @@ def prompt_for(chat: ChatFormat, conversation: Mapping[str, Any], index: int) ->
     """What a server would give the model for it to write this message; `None` if the template refuses."""
     finder, variables = template_for(chat, conversation)
     before = conversation["messages"][:index]
-    return finder.text(_fold_system(before) if chat._fold_system else before, variables, prompt=True)
+    return finder.text(_fold_system(before) if internals_of(chat).fold_system else before, variables, prompt=True)
 
 
 def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
-    messages = _fold_system(conversation["messages"]) if chat._fold_system else conversation["messages"]
+    internals = internals_of(chat)
+    messages = _fold_system(conversation["messages"]) if internals.fold_system else conversation["messages"]
     finder, variables = template_for(chat, conversation)
     weights, pictures, is_plain = None, [], True
     for message in messages:
         if len(message) > 2 or type(message["content"]) is list:
             weights, pictures, is_plain = _weights(messages), _pictures(messages), False
             break
-    if pictures and chat._vision is None:
+    if pictures and internals.vision is None:
         raise DataError(
             "The row has an image, but this ChatFormat has no processor for images. Use a vision-language model, "
             "with the `images` extra, transformers>=5.15, and torchvision if its processor needs that.",
@@ -72,7 +73,11 @@ def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
         notes = [*notes, *unused_variables(conversation, messages, variables, finder)]
 
     # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
-    add_bos = chat._is_processor and chat._bos_id is not None and not text.startswith(chat._tokens["bos_token"])
+    add_bos = (
+        internals.is_processor
+        and internals.bos_id is not None
+        and not text.startswith(internals.special_tokens["bos_token"])
+    )
     rendered = Rendered(text, turns, weights, literals, add_bos, None, None, notes, scales)
     return _with_images(chat, rendered, defused, pictures) if pictures else rendered
 
@@ -96,10 +101,11 @@ def _pictures(messages: Messages) -> list[Picture]:
 
 def _with_images(chat: ChatFormat, rendered: Rendered, defused: str, pictures: Sequence[Picture]) -> Rendered:
     """The weighted parts go along as turns, so that they are moved alike."""
-    assert chat._vision is not None
+    internals = internals_of(chat)
+    assert internals.vision is not None
     count, parts = len(rendered.turns), [(start, stop, 0, 0) for start, stop, _ in rendered.scales]
-    moved = chat._vision.expand(
-        rendered._replace(turns=[*rendered.turns, *parts]), defused, pictures, chat._added_finder
+    moved = internals.vision.expand(
+        rendered._replace(turns=[*rendered.turns, *parts]), defused, pictures, internals.added_tokens
     )
     scales = [(part[0], part[1], scale[2]) for part, scale in zip(moved.turns[count:], rendered.scales, strict=True)]
     return moved._replace(turns=moved.turns[:count], scales=scales)
@@ -126,7 +132,11 @@ def _as_parts(content: Any) -> list[dict[str, Any]]:
 
 def _without_template(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     """A prompt and its completion, or plain text, after the tokenizer's own BOS and before exactly one EOS."""
-    eos, bos = chat._tokens.get("eos_token"), chat._tokens["bos_token"] if chat._bos_id is not None else ""
+    internals = internals_of(chat)
+    eos, bos = (
+        internals.special_tokens.get("eos_token"),
+        internals.special_tokens["bos_token"] if internals.bos_id is not None else "",
+    )
     if not eos:
         raise TemplateError("The tokenizer has no EOS to end the row with. Set its eos_token.", reason=NO_TEMPLATE)
     paired = isinstance(conversation.get("prompt"), str) and isinstance(conversation.get("completion"), str)
@@ -135,7 +145,7 @@ def _without_template(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rend
         answer = answer.rstrip().removesuffix(eos)
     prompt, answer = (prompt.removeprefix(bos), answer) if prompt else ("", answer.removeprefix(bos))
     body = prompt + answer
-    finder = chat._protected_finder
+    finder = internals.protected_tokens
     literals = [found.span() for found in finder.pattern.finditer(body)] if finder.found_in(body) else ()
     turns = [(len(prompt), len(body) + len(eos), 0, LAST)] if body else []
     weights = [weight] if isinstance(weight := conversation.get("weight"), float) else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.rendered import Rendered, Tokenized
 
 _NO_TURN = -1  # in the place of a message's number
@@ -23,11 +23,11 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     table = np.fromiter(flat, np.int64).reshape(-1, 4)
     owners = np.repeat(np.arange(len(turns)), counts)
 
-    tokens, offsets, spans, by_fast = chat._encoder.encode(texts, literals, table[:, :2], counts)
+    tokens, offsets, spans, by_fast = internals_of(chat).encoder.encode(texts, literals, table[:, :2], counts)
     empty = (table[:, 0] >= table[:, 1]) | (spans[:, 0] > spans[:, 1])
     spans[empty, 1] = spans[empty, 0]
     if any(add_bos):
-        tokens = np.insert(tokens, offsets[:-1][add_bos], chat._bos_id or 0)
+        tokens = np.insert(tokens, offsets[:-1][add_bos], internals_of(chat).bos_id or 0)
         offsets = offsets + np.cumsum([0, *add_bos])
         spans += np.array(add_bos)[owners, None]
 

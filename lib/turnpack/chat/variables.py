@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.spans.finder import RESERVED, SpanFinder
 from turnpack.chat.spans.writer import Variables
 from turnpack.errors import DataError
@@ -19,10 +19,10 @@ def template_for(chat: ChatFormat, conversation: Mapping[str, Any]) -> tuple[Spa
     Tables hold an empty list of tools for rows that have none. So it reaches only a model's `tool_use` template,
     which transformers chooses for it: some others would announce tools and then list none.
     """
-    tools = conversation.get("tools") or chat._tools
-    if tools is None and "tools" in conversation and "tool_use" in chat._templates:
+    tools = conversation.get("tools") or internals_of(chat).tools
+    if tools is None and "tools" in conversation and "tool_use" in internals_of(chat).templates:
         tools = []
-    finder = chat._renderer(tools)
+    finder = internals_of(chat).span_finder(tools)
     variables = {} if tools is None else {"tools": tools}
     if len(conversation) == 1 or VARIABLE_COLUMNS.isdisjoint(conversation):
         return finder, variables

@@ -139,6 +139,7 @@ def prepare(address: str | None, **options: Any) -> None:
 def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> None:
     """Write Megatron-Bridge's packed Parquet. DATA may be a prepared folder."""
     import turnpack
+    from turnpack.chat.format import internals_of
     from turnpack.corpus import export
     from turnpack.corpus.storage import manifest
 
@@ -146,7 +147,7 @@ def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> Non
     if isinstance(data, str) and Path(data, manifest.NAME).expanduser().is_file():
         refuse_preparing(data, allowed=("model", "trust_remote_code", "seq_len", "out", "pad_seq_to_mult"))
         corpus = turnpack.Corpus.open(data)
-        if corpus._vocabulary != chat._encoder.vocabulary_digest:
+        if corpus._vocabulary != internals_of(chat).encoder.vocabulary_digest:
             raise ValueError(f"{data} was prepared with another vocabulary. Give the --model that it was made with.")
     else:
         corpus = turnpack.prepare(data, chat, max_len=seq_len, **options)

@@ -1,6 +1,5 @@
 """`turnpack check`: what a template trains in three small chats, and what to beware of."""
 
-import copy
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.history import render_history
 from turnpack.chat.mask import only_example
 from turnpack.chat.render import render
@@ -102,10 +101,9 @@ def _history_warnings(chat: ChatFormat, conversation: dict[str, Any], rendered: 
 
 
 def _block_warnings(chat: ChatFormat, name: str, example: Example) -> Iterator[str]:
-    if not all(template.has_blocks for template in chat._templates.values()):
+    if not all(template.has_blocks for template in internals_of(chat).templates.values()):
         return
-    other = copy.copy(chat)
-    other._blocks = not chat._blocks
+    other = with_internals(chat, generation_blocks=not internals_of(chat).generation_blocks)
     try:
         differing = np.flatnonzero(_example(other, render(other, CHATS[name])).weights != example.weights)
     except RowError as error:

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from turnpack.batching.supply import checked, origin_of
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.vision import Vision
 from turnpack.corpus.build.workers import progress
 from turnpack.corpus.report import Count, Report, combined, measured
@@ -60,7 +60,7 @@ class Corpus(Sequence[Example]):
         Images go through the processor that is stored with them, or through that of `chat`.
         """
         path = Path(folder).expanduser().absolute()
-        return open_corpus(path, read_manifest(path), chat._vision if chat else None)
+        return open_corpus(path, read_manifest(path), internals_of(chat).vision if chat else None)
 
     @staticmethod
     def from_examples(examples: Iterable[Example | None], *, pad_id: int | None = None) -> "Corpus":

@@ -20,6 +20,7 @@ from typing import TypeAlias
 import filelock
 import xxhash
 
+from turnpack.chat.format import internals_of
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.workers import Workers, shards_of
 from turnpack.corpus.corpus import Corpus, fingerprint_of, open_corpus
@@ -65,7 +66,7 @@ def _unchanged(folder: Path, call: str | None, recipe: ShardMaker) -> Corpus | N
         found = read_manifest(folder)
         if call is None or found.call != call:
             return None
-        corpus = open_corpus(folder, found, recipe.chat._vision)
+        corpus = open_corpus(folder, found, internals_of(recipe.chat).vision)
         pictured = (Mapped(folder / shard.name, shard, None) for shard in found.shards if shard.images)
         fresh = all(has_same_images(mapped(), mapped.entry.images, mapped.path) for mapped in pictured)
     except DataError as error:
@@ -104,7 +105,7 @@ class _Build:
     def run(self, reader: Reader, workers: Workers, call: str | None) -> Corpus:
         try:
             made, names = self._make(reader, workers, call)
-            corpus = open_corpus(self._folder, made, self._recipe.chat._vision)
+            corpus = open_corpus(self._folder, made, internals_of(self._recipe.chat).vision)
         except BaseException as error:
             if isinstance(error, RowError) or not self._reusable:  # else the next call goes on from these shards
                 self._undo()
@@ -123,9 +124,11 @@ class _Build:
         shards = tuple(shard for shard, _ in done if shard.examples)
         report, chat = bounded(combined(report for _, report in done)), self._recipe.chat
         mapped = (Mapped(self._folder / shard.name, shard, None)() for shard in shards)
-        fingerprint = fingerprint_of(mapped, chat._settings(), self._recipe.settings())
+        fingerprint = fingerprint_of(mapped, internals_of(chat).fingerprint_settings(), self._recipe.settings())
         processor = self._save_processor() if any(shard.images for shard in shards) else None
-        made = Manifest(fingerprint, chat.pad_id, chat._encoder.vocabulary_digest, call, processor, shards, report)
+        made = Manifest(
+            fingerprint, chat.pad_id, internals_of(chat).encoder.vocabulary_digest, call, processor, shards, report
+        )
         return made, {processor or "", *(shard.name for shard, _ in done)}
 
     def _undo(self) -> None:
@@ -137,7 +140,8 @@ class _Build:
         for number, blocks in enumerate(shards_of(reader.blocks())):
             homes = sorted({os.path.abspath(os.path.dirname(block.file or "")) for block in blocks})  # of its images
             rows = [block.digest().hex() for block in blocks]
-            stem = f"shard-{number:05}-{_digest(self._key, rows, homes if self._recipe.chat._vision else None)}"
+            has_vision = internals_of(self._recipe.chat).vision is not None
+            stem = f"shard-{number:05}-{_digest(self._key, rows, homes if has_vision else None)}"
             self._order.append(found := self._usable(stem))
             if not found:
                 self._claim(stem)
@@ -155,11 +159,12 @@ class _Build:
 
     def _save_processor(self) -> str | None:
         """The earlier corpus may use the same name, so each file appears there only once it is whole."""
-        assert self._recipe.chat._vision is not None
+        vision = internals_of(self._recipe.chat).vision
+        assert vision is not None
         self._claim(name := f"processor-00000-{self._key}")
         partial = self._folder / f"{name}-{uuid.uuid4().hex}.partial"
         try:
-            self._recipe.chat._vision.processor().save_pretrained(partial)
+            vision.processor().save_pretrained(partial)
         except (AttributeError, TypeError, ValueError) as error:  # as for one that was put together by hand
             _log.warning("The processor cannot be saved (%r), so Corpus.open will need chat=.", error)
             return None
@@ -202,7 +207,9 @@ def _recipe_key(recipe: ShardMaker, version: str | None) -> str:
         os.path.expanduser(normalize["media_folder"])
     )
     reading = [recipe.reshape.columns, normalize, recipe.on_error]
-    return _digest(RULES, recipe.chat._recipe(), recipe.settings(), functions, reading)
+    return _digest(
+        RULES, internals_of(recipe.chat).reuse_key(recipe.chat.pad_id), recipe.settings(), functions, reading
+    )
 
 
 def _digest(*values: object) -> str:

@@ -1,6 +1,5 @@
 """prepare: rows to a Corpus, with every row accounted for."""
 
-import copy
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from turnpack.chat.cut import Overlong
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.history import History
 from turnpack.chat.mask import TrainOn
 from turnpack.chat.tokenizer.encoder import encoder_for
@@ -108,8 +107,7 @@ def prepare(
             raise RuntimeError(
                 "The fast tokenizer failed a check, and this data cannot be read again. Pass a list."
             ) from None
-    careful = copy.copy(chat)
-    careful._encoder = encoder_for(chat._encoder.description, False)
+    careful = with_internals(chat, encoder=encoder_for(internals_of(chat).encoder.description, False))
     return build(dataclasses.replace(recipe, chat=careful))
 
 
@@ -126,8 +124,8 @@ def _in_memory(reader: Reader, recipe: ShardMaker, workers: Workers) -> Corpus:
         return dataclasses.replace(shard, pixels=None), bounded(report, KINDS_IN_A_SHARD)
 
     done = list(workers(one, shards_of(reader.blocks())))
-    shards = [dataclasses.replace(shard, pixels=recipe.chat._vision) for shard, _ in done if len(shard)]
-    fingerprint = fingerprint_of(shards, recipe.chat._settings(), recipe.settings())
+    shards = [dataclasses.replace(shard, pixels=internals_of(recipe.chat).vision) for shard, _ in done if len(shard)]
+    fingerprint = fingerprint_of(shards, internals_of(recipe.chat).fingerprint_settings(), recipe.settings())
     accounts = bounded(combined(report for _, report in done))
     sized = [(len(shard), shard) for shard in shards]
-    return Corpus(sized, accounts, fingerprint, recipe.chat.pad_id, recipe.chat._encoder.vocabulary_digest)
+    return Corpus(sized, accounts, fingerprint, recipe.chat.pad_id, internals_of(recipe.chat).encoder.vocabulary_digest)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from turnpack.chat.cut import Overlong
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.history import History, render_history
 from turnpack.chat.mask import TrainOn
 from turnpack.chat.rendered import Rendered
@@ -55,12 +55,12 @@ class ShardMaker:
             raise TypeError("steps must be a list of functions, each from a Conversation to one, several or none.")
 
     def __call__(self, blocks: Sequence[Block]) -> tuple[Shard, Report]:
-        trusted = not self.chat._encoder.caught_out
+        trusted = not internals_of(self.chat).encoder.caught_out
         results = [self._block(block) for block in blocks]
-        if trusted and self.chat._encoder.caught_out:
+        if trusted and internals_of(self.chat).encoder.caught_out:
             raise InexactError
         pieces = [piece for piece, _ in results if piece is not None]
-        return make_shard(pieces, self.chat._vision), combined(report for _, report in results)
+        return make_shard(pieces, internals_of(self.chat).vision), combined(report for _, report in results)
 
     def settings(self) -> list[Any]:
         """Part of the fingerprint, which saved states hold: a new setting may join it only when it is set."""

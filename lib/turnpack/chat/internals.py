@@ -1,0 +1,103 @@
+"""What a ChatFormat holds, for the rest of the library. `internals_of(chat)` in `format.py` gives it."""
+
+import dataclasses
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from turnpack.chat.loading import Held
+from turnpack.chat.spans.finder import SpanFinder
+from turnpack.chat.spans.lexicon import Finder
+from turnpack.chat.template.compiled import Template
+from turnpack.chat.tokenizer.encoder import Encoder
+from turnpack.chat.vision import Vision
+from turnpack.errors import NO_TEMPLATE, TemplateError
+
+
+@dataclass(frozen=True, eq=False)
+class FormatInternals:
+    """A ChatFormat's options and the objects that do its work. `ChatFormat` describes the options.
+
+    Attributes:
+        given: Gives the processor, or `None`, and the tokenizer of transformers.
+        templates: The `default` template and, if rows with tools get another, `tool_use`. A base model has neither.
+        tools: The tools of `template_kwargs`, for rows that have none of their own.
+        special_tokens: The tokenizer's named tokens, such as `eos_token`.
+        bos_id: The BOS, if the tokenizer puts one before a text.
+        placeholders: The tokens that a processor replaces with those of an image.
+    """
+
+    given: Held
+    encoder: Encoder
+    vision: Vision | None
+    templates: Mapping[str, Template]
+    template_kwargs: Mapping[str, Any]
+    tools: Any
+    special_tokens: Mapping[str, Any]
+    bos_id: int | None
+    is_processor: bool
+    placeholders: Sequence[str]
+    fold_system: bool
+    allow_special: bool
+    as_text: Sequence[str]
+    generation_blocks: bool
+    date: datetime.date
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what was learnt about the templates, which each process learns again."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def span_finder(self, tools: object) -> SpanFinder:
+        """As in transformers, any list of tools chooses the `tool_use` template, even an empty one."""
+        if not self.templates:
+            raise TemplateError(
+                "This model has no chat template. Pass one as template=, or template='plain' for a built-in one "
+                "that suits base models (--template on the command line). Rows of `prompt` and `completion` "
+                "need none.",
+                reason=NO_TEMPLATE,
+            )
+        return self._span_finders["tool_use" if tools is not None and "tool_use" in self.templates else "default"]
+
+    @functools.cached_property
+    def protected_tokens(self) -> Finder:
+        """Finds the tokens whose spelling in a message stays text."""
+        return Finder(self._protected)
+
+    @functools.cached_property
+    def added_tokens(self) -> Finder:
+        """Finds the tokenizer's added tokens."""
+        return Finder(token for token in self.encoder.added if token.strip())
+
+    def fingerprint_settings(self) -> list[Any]:
+        """What this format is, in terms that stay the same from release to release."""
+        sources = {name: template.source for name, template in self.templates.items()}
+        options = [self.fold_system, self.allow_special, self.as_text, self.generation_blocks, self.date.isoformat()]
+        return [self.encoder.vocabulary_digest, sources, self.template_kwargs, self.tools, options]
+
+    def reuse_key(self, pad_id: int) -> list[Any]:
+        """All that its ids depend on, to decide whether stored ones can be used again."""
+        processor = self.given()[0]
+        described = processor and json.dumps(processor.to_dict(), sort_keys=True, default=str)
+        tokenizer = xxhash.xxh3_128_hexdigest(self.encoder.description.encode())
+        tokens = [self.special_tokens, self.bos_id, pad_id]
+        return [*self.fingerprint_settings(), tokenizer, *tokens, described, self.encoder.is_fast]
+
+    @functools.cached_property
+    def _span_finders(self) -> dict[str, SpanFinder]:
+        date = self.date
+        defaults = {"strftime_now": lambda format: date.strftime(format), **self.special_tokens, **self.template_kwargs}
+        return {
+            name: SpanFinder(template, defaults, self.encoder.added, self._protected, self.generation_blocks)
+            for name, template in self.templates.items()
+        }
+
+    @functools.cached_property
+    def _protected(self) -> list[str]:
+        """An image's placeholder stays text even under `allow_special`."""
+        special = [] if self.allow_special else [token for token, flag in self.encoder.added.items() if flag]
+        return [*special, *self.as_text, *self.placeholders]
