@@ -10,7 +10,7 @@ from benchmarks.speed import CASES, serve
 from turnpack.chat.mask import loss_weights
 from turnpack.chat.render import render
 from turnpack.chat.tokenize import tokenize
-from turnpack.rows.readers.reading import open_rows
+from turnpack.rows.readers.open_rows import open_rows
 
 
 def _seconds(path, chat):

@@ -1,8 +1,8 @@
 import pytest
 
 from turnpack import DataError, Normalize
-from turnpack.rows.formats.makers import Reshape
-from turnpack.rows.readers.reading import open_rows
+from turnpack.rows.makers.reshape import Reshape
+from turnpack.rows.readers.open_rows import open_rows
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pytest
 from tests.rows.samples import BASE64, LOGS, TOOL_ROWS, A, U, call, calling, node, result, sharegpt, text, tool
 from tests.support.models import SMOLLM, chat, tokenizer
 from turnpack import DataError, Normalize, encode, prepare
-from turnpack.rows.formats.shapes import COLUMNS
+from turnpack.rows.formats.registry import COLUMNS
 from turnpack.rows.normalize import renormalize
 
 DOCS = Path(__file__).parents[2] / "docs"

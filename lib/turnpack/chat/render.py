@@ -11,7 +11,7 @@ from turnpack.chat.unused import unused_message_keys, unused_variables
 from turnpack.chat.variables import VARIABLE_COLUMNS, template_for
 from turnpack.errors import NO_TEMPLATE, DataError, RowError, TemplateError
 from turnpack.notes import Note
-from turnpack.rows.formats.tools import undeclared_calls
+from turnpack.rows.messages.tool_definitions import undeclared_calls
 from turnpack.values import Picture
 
 _LITERALS = Note(

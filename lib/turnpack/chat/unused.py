@@ -11,10 +11,10 @@ from turnpack.chat.spans.finder import SpanFinder
 from turnpack.chat.spans.marks import Messages
 from turnpack.chat.spans.writer import Variables
 from turnpack.notes import Note
-from turnpack.rows.cells import is_empty, says_nothing
-from turnpack.rows.formats.keys import RESULT, unused_key
-from turnpack.rows.formats.unused import unused_column
+from turnpack.rows.coerce import is_empty, says_nothing
+from turnpack.rows.columns.unused import unused_column
 from turnpack.rows.limits import brief
+from turnpack.rows.messages.keys import RESULT, unused_key
 
 _Key: TypeAlias = tuple[str, str]  # a role, and a key of its messages
 

@@ -7,7 +7,7 @@ from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.spans.finder import RESERVED, SpanFinder
 from turnpack.chat.spans.writer import Variables
 from turnpack.errors import DataError
-from turnpack.rows.cells import as_list, is_empty
+from turnpack.rows.coerce import as_list, is_empty
 from turnpack.rows.limits import json_value
 
 VARIABLE_COLUMNS = frozenset({"chat_template_kwargs", "documents"})

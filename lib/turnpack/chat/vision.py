@@ -13,7 +13,7 @@ import numpy as np
 from turnpack.chat.rendered import Rendered
 from turnpack.chat.spans.lexicon import Finder
 from turnpack.errors import DataError, TemplateError
-from turnpack.rows.formats.images import open_image
+from turnpack.rows.media.images import open_image
 from turnpack.values import Example, Image, Media, Picture, Pixels
 
 _TEXT_KEYS = ("input_ids", "attention_mask", "text_replacement_offsets")

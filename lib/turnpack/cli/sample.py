@@ -7,9 +7,9 @@ from turnpack.chat.format import ChatFormat
 from turnpack.corpus.build.prepare import prepare
 from turnpack.corpus.corpus import Corpus
 from turnpack.errors import DataError
-from turnpack.rows.readers.blocks import Block
+from turnpack.rows.readers.open_rows import open_rows
 from turnpack.rows.readers.reader import Reader
-from turnpack.rows.readers.reading import open_rows
+from turnpack.rows.readers.row_blocks import Block
 
 _ROWS_READ = 100
 

@@ -21,7 +21,7 @@ from turnpack.corpus.shard import Details, Piece, Shard, checksum, make_shard
 from turnpack.corpus.storage.manifest import Manifest, read_manifest
 from turnpack.corpus.storage.shard_file import Mapped
 from turnpack.errors import DataError, require_count
-from turnpack.rows.readers.reading import DROPPED_BY_USER, is_instance
+from turnpack.rows.readers.open_rows import DROPPED_BY_USER, is_instance
 from turnpack.values import Bare, Example, Floats, Ints, Pixels, element_of
 
 _log = logging.getLogger("turnpack")

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple, cast, get_args
 
 from turnpack.errors import DataError, OnError, require_choice
 from turnpack.notes import Note, NoteLog
-from turnpack.rows.cells import is_empty, is_list
-from turnpack.rows.formats import hermes, open_assistant
-from turnpack.rows.formats.columns import BESIDE, lift_metadata, take_beside, take_beside_text
-from turnpack.rows.formats.images import Access, allow_paths, attach_images, has_allowed_path
-from turnpack.rows.formats.logs import LOGGED, open_log
-from turnpack.rows.formats.messages import ROLES, check_count, normalize_messages
-from turnpack.rows.formats.results import pair_results
-from turnpack.rows.formats.shapes import TURN_COLUMNS, fold_names, take_turns
-from turnpack.rows.formats.unused import column_notes
-from turnpack.rows.formats.weights import scale_turns
+from turnpack.rows.coerce import is_empty, is_list
+from turnpack.rows.columns.optional import BESIDE, lift_metadata, take_beside, take_beside_text
+from turnpack.rows.columns.unused import column_notes
+from turnpack.rows.formats import open_assistant
+from turnpack.rows.formats.api_logs import LOGGED, open_log
+from turnpack.rows.formats.registry import TURN_COLUMNS, fold_names, take_turns
 from turnpack.rows.limits import check_depth, wrong_type
+from turnpack.rows.media.images import Access, allow_paths, attach_images, has_allowed_path
+from turnpack.rows.messages.dialects import hermes
+from turnpack.rows.messages.normalize import ROLES, check_count, normalize_messages
+from turnpack.rows.messages.tool_results import pair_results
+from turnpack.rows.messages.weights import scale_turns
 from turnpack.values import ORIGIN, Conversation, Origin, origin_in
 
 _NOT_COLUMNS = frozenset({"messages", "tools", "chat_template_kwargs", ORIGIN})

@@ -8,11 +8,11 @@ from typing import Any, get_args
 import grain
 
 from turnpack.errors import DataError, OnError, require_choice
-from turnpack.rows.copies import copied
-from turnpack.rows.formats.makers import Maker, Reshape
-from turnpack.rows.readers.blocks import Block, Objects
-from turnpack.rows.readers.json_files import CHANGED
-from turnpack.rows.readers.reading import open_rows
+from turnpack.rows.deep_copy import copied
+from turnpack.rows.makers.reshape import Maker, Reshape
+from turnpack.rows.readers.file_types.json_files import CHANGED
+from turnpack.rows.readers.open_rows import open_rows
+from turnpack.rows.readers.row_blocks import Block, Objects
 from turnpack.values import PlacedRow
 
 

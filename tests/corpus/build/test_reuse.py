@@ -17,7 +17,7 @@ from tests.support.masks import exchanges, trained
 from tests.support.tokenizers import stock
 from turnpack import ChatFormat, Corpus, DataError, batches, prepare
 from turnpack.corpus.build import folder
-from turnpack.rows.readers import stamps
+from turnpack.rows.readers import file_signatures
 
 CHAT = stock("smollm2")
 ROWS = [exchanges(f"q{number}", "a", id=number) for number in range(2100)]  # two shards
@@ -103,8 +103,8 @@ def test_a_failure_while_the_processor_is_saved_leaves_the_earlier_one_whole(out
 def test_a_source_rewritten_within_a_tick_of_the_clock_is_noticed(
     out, tmp_path, stopped_clock, monkeypatch, hashed_bytes
 ):
-    monkeypatch.setattr(stamps, "_HASHED_BYTES", hashed_bytes)
-    monkeypatch.setattr(stamps, "_TICK_NS", 600 * 10**9)
+    monkeypatch.setattr(file_signatures, "_HASHED_BYTES", hashed_bytes)
+    monkeypatch.setattr(file_signatures, "_TICK_NS", 600 * 10**9)
     for answer in "Yes", "Non":
         (data := tmp_path / "rows.jsonl").write_text(json.dumps(exchanges("q", answer)))
         assert trained(prepare(data, CHAT, out=out)[0], CHAT) == [f"{answer}<|im_end|>"]
@@ -113,8 +113,8 @@ def test_a_source_rewritten_within_a_tick_of_the_clock_is_noticed(
 def test_a_large_source_that_is_at_rest_is_recognised_without_being_read(tmp_path, monkeypatch):
     (data := tmp_path / "rows.jsonl").write_text("{}")
     for name, value in ("_HASHED_BYTES", 0), ("_TICK_NS", 0), ("content_digest", None):
-        monkeypatch.setattr(stamps, name, value)
-    assert stamps.local_stamp([data]) == stamps.local_stamp([data]) is not None
+        monkeypatch.setattr(file_signatures, name, value)
+    assert file_signatures.files_signature([data]) == file_signatures.files_signature([data]) is not None
 
 
 def test_the_encoding_decides_whether_a_folder_is_reused(out, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from tests.rows.samples import QA, A, U, call, calling, jsonl
 from turnpack import DataError, source
 from turnpack.rows.readers import hub
-from turnpack.rows.readers.reading import open_rows
+from turnpack.rows.readers.open_rows import open_rows
 
 MIXED = [{"messages": [U, calling(call("bake", minutes=minutes, day="2024-01-02")), A]} for minutes in (1, 1.5)]
 
@@ -116,7 +116,7 @@ def test_every_spelling_of_a_split_gives_the_rows_that_datasets_gives(read, repo
         for data in path, f"{path}/main", loaded, tmp_path / "saved":
             assert read(data, split=split) == wanted, (data, split)
         assert list(source(path, split=split)) == wanted
-    assert len({open_rows(path, split=split).stamp for split in ("train", "train[:1]", "train[:2]", "all")}) == 4
+    assert len({open_rows(path, split=split).signature for split in ("train", "train[:1]", "train[:2]", "all")}) == 4
 
 
 @pytest.mark.parametrize(("split", "message"), [("train[a:]", "as in 'train"), ("train+dev", "no split 'dev'")])
@@ -176,7 +176,7 @@ def test_the_stamp_of_a_dataset_on_disk_follows_what_was_done_to_it(tmp_path):
     def stamps():
         data = datasets.load_from_disk(tmp_path / "saved")
         views = [data, data.select([0, 2]), data.select([2, 0]), data.select(range(2)), data.remove_columns("answer")]
-        return [open_rows(view).stamp for view in views]
+        return [open_rows(view).signature for view in views]
 
     assert len(set(first := stamps()) - {None}) == 5
     assert stamps() == first

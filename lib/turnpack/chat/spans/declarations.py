@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from turnpack.chat.spans.marks import Messages
 from turnpack.notes import Note
-from turnpack.rows.formats.keys import unused_key
 from turnpack.rows.limits import brief
+from turnpack.rows.messages.keys import unused_key
 
 Tools: TypeAlias = Sequence[dict[str, Any]]
 _Key: TypeAlias = tuple[str, bool]  # its name, and whether it is among the parameters

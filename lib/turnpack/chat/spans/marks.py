@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from turnpack.chat.spans.lexicon import Lexicon
-from turnpack.rows.formats.keys import RESULT
+from turnpack.rows.messages.keys import RESULT
 
 Messages: TypeAlias = Sequence[dict[str, Any]]
 Kind: TypeAlias = Literal["text", "reasoning", "call"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnpack.chat.spans.marks import Messages
 from turnpack.chat.spans.spelling import Needs, probe
-from turnpack.rows.formats.keys import RESULT
+from turnpack.rows.messages.keys import RESULT
 
 _OBJECT = {"Kvk": "Kvv"}
 _SAMPLES: dict[type, Any] = {dict: _OBJECT, list: [_OBJECT, "Kvw"]}

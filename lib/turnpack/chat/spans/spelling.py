@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from turnpack.chat.spans.marks import Messages
 from turnpack.chat.template.compiled import REFUSED
 from turnpack.errors import TemplateError
-from turnpack.rows.formats.keys import RESULT
+from turnpack.rows.messages.keys import RESULT
 
 PROBE_TOOLS = [{
     "type": "function",

@@ -8,7 +8,7 @@ from turnpack.chat.rendered import Scale
 from turnpack.chat.spans.marks import Marked, Trace
 from turnpack.chat.spans.rule import own_end, text_start
 from turnpack.errors import TemplateError
-from turnpack.rows.formats.keys import RESULT
+from turnpack.rows.messages.keys import RESULT
 
 Extent: TypeAlias = tuple[int, int]
 

@@ -36,8 +36,8 @@ from turnpack.corpus.storage.shard_file import (
     write_whole,
 )
 from turnpack.errors import DataError, RowError
-from turnpack.rows.readers.blocks import Block
 from turnpack.rows.readers.reader import Reader
+from turnpack.rows.readers.row_blocks import Block
 
 RULES = 2
 """Raise this whenever the same call would give other examples, so that stored ones are made again."""
@@ -53,7 +53,7 @@ _Done: TypeAlias = tuple[ShardFile, Report]
 def prepare_folder(folder: Path, reader: Reader, recipe: ShardMaker, workers: Workers, version: str | None) -> Corpus:
     reusable = version is not None or not (recipe.steps or callable(recipe.reshape.maker))
     key = _recipe_key(recipe, version)
-    call = _digest(key, reader.stamp) if reusable and reader.stamp else None
+    call = _digest(key, reader.signature) if reusable and reader.signature else None
     if corpus := _unchanged(folder, call, recipe):
         return corpus
     folder.mkdir(parents=True, exist_ok=True)

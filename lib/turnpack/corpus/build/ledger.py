@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from turnpack.corpus.report import FIRST_ROWS, Count, Report, combined
 from turnpack.errors import RowError
 from turnpack.notes import Note
-from turnpack.rows.readers.blocks import Block
+from turnpack.rows.readers.row_blocks import Block
 
 
 @dataclass

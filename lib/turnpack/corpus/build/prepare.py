@@ -22,11 +22,11 @@ from turnpack.corpus.corpus import Corpus, announced, fingerprint_of
 from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
 from turnpack.corpus.shard import Shard
 from turnpack.errors import OnError
-from turnpack.rows.formats.makers import Maker, Reshape
+from turnpack.rows.makers.reshape import Maker, Reshape
 from turnpack.rows.normalize import Normalize
-from turnpack.rows.readers.blocks import Block
+from turnpack.rows.readers.open_rows import open_rows
 from turnpack.rows.readers.reader import Reader
-from turnpack.rows.readers.reading import open_rows
+from turnpack.rows.readers.row_blocks import Block
 
 
 def prepare(

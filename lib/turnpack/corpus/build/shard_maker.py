@@ -19,10 +19,10 @@ from turnpack.corpus.report import Report, combined
 from turnpack.corpus.shard import Piece, Shard, make_shard
 from turnpack.errors import DataError, OnError, RowError, require_choice, require_count
 from turnpack.notes import Note
-from turnpack.rows.formats.makers import Reshape
+from turnpack.rows.makers.reshape import Reshape
 from turnpack.rows.normalize import Normalize, other_columns, renormalize
-from turnpack.rows.readers.blocks import Block
-from turnpack.rows.readers.reading import DROPPED_BY_USER
+from turnpack.rows.readers.open_rows import DROPPED_BY_USER
+from turnpack.rows.readers.row_blocks import Block
 
 _SPLIT = Note("split where the template rewrites history")
 

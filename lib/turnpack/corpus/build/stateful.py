@@ -12,8 +12,8 @@ import cloudpickle
 import xxhash
 
 from turnpack.corpus.build.steps import name_of, settled
-from turnpack.rows.copies import copied
-from turnpack.rows.formats.makers import StatefulError
+from turnpack.rows.deep_copy import copied
+from turnpack.rows.makers.reshape import StatefulError
 
 _REPEATS = 8
 _log = logging.getLogger("turnpack")

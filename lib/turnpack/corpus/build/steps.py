@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from turnpack.errors import DataError
-from turnpack.rows.copies import copied
-from turnpack.rows.readers.reading import DROPPED_BY_USER
+from turnpack.rows.deep_copy import copied
+from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.values import Origin, stopped_early
 
 Step: TypeAlias = Callable[[Any], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]

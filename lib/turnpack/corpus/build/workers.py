@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from turnpack.batching.processes import Pool
 from turnpack.errors import require_count
-from turnpack.rows.readers.blocks import Block
+from turnpack.rows.readers.row_blocks import Block
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

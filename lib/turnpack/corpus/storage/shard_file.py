@@ -19,7 +19,7 @@ from turnpack.batching.pictures import is_replaced
 from turnpack.corpus.report import Report, from_stored, to_stored
 from turnpack.corpus.shard import Details, Shard
 from turnpack.errors import DataError
-from turnpack.rows.readers.stamps import content_digest, stat_mark
+from turnpack.rows.readers.file_signatures import content_digest, stat_signature
 from turnpack.values import Example, Image, Pixels
 
 _PLACE = ("width", "height", "start", "stop")
@@ -147,7 +147,7 @@ def has_same_images(shard: Shard, stamp: str | None, path: Path) -> bool:
 def _image_stamp(shard: Shard) -> str | None:
     if not shard.pictured:
         return None
-    marks = [stat_mark(os.stat(name)) if os.path.exists(name) else None for name in sorted(_image_files(shard))]
+    marks = [stat_signature(os.stat(name)) if os.path.exists(name) else None for name in sorted(_image_files(shard))]
     return xxhash.xxh3_64_hexdigest(repr(marks).encode())
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from turnpack.errors import DataError
 from turnpack.notes import Note
-from turnpack.rows.cells import as_fields, as_list, is_empty, unquoted, word
-from turnpack.rows.formats.keys import unused_key
-from turnpack.rows.formats.weights import WEIGHTS, as_number
+from turnpack.rows.coerce import as_fields, as_list, is_empty, unquoted, word
 from turnpack.rows.limits import MAX_MESSAGES, MAX_VALUES
+from turnpack.rows.messages.keys import unused_key
+from turnpack.rows.messages.weights import WEIGHTS, as_number
 
 _ROLES = ("prompter", "assistant", "user")
 _IDS = ("message_id", "parent_id", "user_id", "message_tree_id")

@@ -18,11 +18,11 @@ from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 
 from turnpack.errors import DataError
-from turnpack.rows.readers.blocks import Block
-from turnpack.rows.readers.csv_files import csv_blocks
-from turnpack.rows.readers.decoding import UTF_8, as_utf8
-from turnpack.rows.readers.frames import card_csv_blocks
-from turnpack.rows.readers.json_files import document_blocks, has_one_row_a_line, line_blocks
+from turnpack.rows.readers.file_types.csv_files import csv_blocks
+from turnpack.rows.readers.file_types.json_files import document_blocks, has_one_row_a_line, line_blocks
+from turnpack.rows.readers.file_types.pandas_layouts import card_csv_blocks
+from turnpack.rows.readers.file_types.text_encoding import UTF_8, as_utf8
+from turnpack.rows.readers.row_blocks import Block
 
 _Open: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -142,10 +142,10 @@ def _json_blocks(file: File, text: _Open, expected: Collection[str], in_place: b
 
 def _binary_blocks(file: File, stream: IO[bytes], expected: Collection[str]) -> Iterator[Block]:
     if file.kind == "xlsx":
-        from turnpack.rows.readers.workbooks import workbook_blocks
+        from turnpack.rows.readers.file_types.excel import workbook_blocks
 
         return workbook_blocks(stream, file.name, expected, file.sheets)
-    from turnpack.rows.readers.tables import arrow_blocks, parquet_blocks
+    from turnpack.rows.readers.file_types.arrow_tables import arrow_blocks, parquet_blocks
 
     return (parquet_blocks if file.kind in ("parquet", "pq") else arrow_blocks)(stream, file.name)
 

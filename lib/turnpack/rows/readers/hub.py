@@ -16,11 +16,11 @@ import xxhash
 
 from turnpack.errors import DataError
 from turnpack.rows.limits import listed
-from turnpack.rows.readers.decoding import UTF_8, encoding_name
+from turnpack.rows.readers.file_signatures import files_signature
+from turnpack.rows.readers.file_types.text_encoding import UTF_8, encoding_name
 from turnpack.rows.readers.files import EXTENSION, File, Settings
-from turnpack.rows.readers.finding import unpacked
+from turnpack.rows.readers.find_files import unpacked
 from turnpack.rows.readers.splits import ALL
-from turnpack.rows.readers.stamps import local_stamp
 
 _OF_NO_CELL = ("encoding", "chunksize", "memory_map")
 
@@ -102,15 +102,17 @@ class Repository:
 
     @functools.cached_property
     def _prepared(self) -> Any:
-        """`datasets` knows local files by their time of modification alone, so their stamp names their cache."""
+        """`datasets` knows local files by their time of modification alone, so their signature names their cache."""
         import datasets
 
         builder = self._builder
         with self._faults():
             if os.path.isdir(self.name):
                 paths = (path for split in (builder.config.data_files or {}).values() for path in split)
-                stamp = local_stamp(filter(os.path.isfile, paths)) or str(time.time_ns())
-                cache = Path(datasets.config.HF_DATASETS_CACHE, f"turnpack-{xxhash.xxh3_64_hexdigest(stamp.encode())}")
+                signature = files_signature(filter(os.path.isfile, paths)) or str(time.time_ns())
+                cache = Path(
+                    datasets.config.HF_DATASETS_CACHE, f"turnpack-{xxhash.xxh3_64_hexdigest(signature.encode())}"
+                )
                 builder = self._load(builder.config.name, cache_dir=str(cache), **self._encoding(builder))
             builder.download_and_prepare()
         return builder

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from turnpack.errors import DataError
-from turnpack.rows.readers.blocks import Block
+from turnpack.rows.readers.row_blocks import Block
 
 
 @dataclass(frozen=True)
@@ -15,16 +15,16 @@ class Reader:
 
     Attributes:
         read: Gives the blocks. Its argument asks for blocks that refer to their files, where they can.
-        mark: Works out the `stamp`.
+        sign: Works out the `signature`.
     """
 
     read: Callable[[bool], Iterable[Block]]
-    mark: Callable[[], str | None] = lambda: None
+    sign: Callable[[], str | None] = lambda: None
 
     @functools.cached_property
-    def stamp(self) -> str | None:
+    def signature(self) -> str | None:
         """Changes whenever the rows may have; `None` if only reading them can tell."""
-        return self.mark()
+        return self.sign()
 
     def blocks(self, *, lazy: bool = False) -> Iterator[Block]:
         first = 0
@@ -42,11 +42,11 @@ class Reader:
 
 
 def joined(readers: Sequence[Reader], label: str = "") -> Reader:
-    def mark() -> str | None:
-        stamps = [reader.stamp for reader in readers]
-        return None if None in stamps else repr([label, stamps])
+    def sign() -> str | None:
+        signatures = [reader.signature for reader in readers]
+        return None if None in signatures else repr([label, signatures])
 
-    return Reader(lambda lazy: (block for reader in readers for block in reader.read(lazy)), mark)
+    return Reader(lambda lazy: (block for reader in readers for block in reader.read(lazy)), sign)
 
 
 def as_instructed(split: str | None, open_split: Callable[[str | None], Reader]) -> Reader:
@@ -73,4 +73,4 @@ def _sliced(instruction: str, whole: Reader) -> Reader:
             raise DataError(text, reason="no such split") from None
         return whole.between(part.from_, part.to, lazy)
 
-    return Reader(read, whole.mark)
+    return Reader(read, whole.sign)

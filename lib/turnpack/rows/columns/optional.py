@@ -1,0 +1,129 @@
+"""Columns that stand beside a row's turns and bear on them: a system prompt, tools, variables, other media."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from turnpack.errors import DataError
+from turnpack.notes import Note
+from turnpack.rows.coerce import as_text, decoded, is_blank, is_empty, is_list
+from turnpack.rows.columns.unused import unused_column
+from turnpack.rows.formats.registry import LISTS, column_name
+from turnpack.rows.formats.unknown import is_message
+from turnpack.rows.limits import check_depth, json_value, parse_json, wrong_type
+from turnpack.rows.messages.dialects import hermes
+from turnpack.rows.messages.normalize import ROLES, normalize_messages
+from turnpack.rows.messages.providers.common import quoted_parts
+from turnpack.rows.messages.tool_definitions import normalize_tools
+from turnpack.rows.messages.weights import ROW_WEIGHTS, as_number, scale_messages, settle_text_weight
+
+_SYSTEM = ("system", "system_prompt")
+_REPLIES = ("chosen", "completion", "response", "output")
+_OTHER_MEDIA = ("video", "videos", "audio", "audios")
+BESIDE = frozenset({
+    *_SYSTEM, *_REPLIES, *_OTHER_MEDIA, *ROW_WEIGHTS, "tools", "functions", "chat_template_kwargs", "enable_thinking",
+    "metadata",
+})  # fmt: skip
+
+
+def take_beside(
+    cells: dict[str, Any], messages: list[dict[str, Any]], row: Mapping[str, Any], notes: list[Note]
+) -> list[dict[str, Any]]:
+    """The messages with what these columns add. `tools` and `chat_template_kwargs` stay in `cells`, normalised."""
+    _refuse_other_media(cells)
+    if messages[-1]["role"] in ("user", "tool"):
+        _refuse_loose_reply(cells, row)
+    if "metadata" in cells and is_empty(cells.get("tools")) and any("tool_calls" in message for message in messages):
+        lift_metadata(cells, "tools")
+    messages = scale_messages(cells, _with_system(cells, messages, notes))
+    none_offered = is_list(cells.get("tools")) and is_empty(cells["tools"])  # unlike null, it can choose a template
+    functions, tools = (normalize_tools(cells.pop(name, None), f"`{name}`", notes) for name in ("functions", "tools"))
+    if tools and functions and not {*map(repr, functions)} <= {*map(repr, tools)}:
+        notes.append(unused_column("functions", "Only `tools` is read where a row has both. Join them there."))
+    if tools := tools or functions:
+        cells["original_tools" if hermes.lists_tools(messages[0], tools) else "tools"] = tools
+    elif none_offered:
+        cells["tools"] = []
+    _settle_variables(cells)
+    return messages
+
+
+def take_beside_text(cells: dict[str, Any], texts: Mapping[str, str]) -> None:
+    """Text that uses no template has no place for what only a chat can hold."""
+    _refuse_other_media(cells)
+    lost = [
+        name
+        for name in (*_SYSTEM, "history", "tools", "functions", "image", "images")
+        if name in cells and not is_empty(cells[name])
+    ]
+    if lost:
+        as_chat = "columns={'question': 'prompt', 'answer': 'completion'}" if "prompt" in texts else "a maker="
+        raise DataError(
+            f"The row is plain text without a template, so its `{lost[0]}` would be lost. Make it a chat with "
+            f"{as_chat}, or set that column aside with columns={{'original_{lost[0]}': {lost[0]!r}}}.",
+            reason="image count" if lost[0].startswith("image") else "unknown shape",
+        )
+    if not cells.keys().isdisjoint(ROW_WEIGHTS):
+        settle_text_weight(cells)
+
+
+def lift_metadata(cells: dict[str, Any], name: str) -> None:
+    """Nemotron's data sets keep `train_turns`, and the tools of their calls, in `metadata`."""
+    metadata = cells["metadata"]
+    if isinstance(metadata, str) and metadata[:1] == "{" and f'"{name}"' in metadata:
+        metadata = parse_json(metadata, "`metadata`")
+    if isinstance(metadata, Mapping) and name in metadata:
+        check_depth([metadata])
+        cells["metadata"] = {key: value for key, value in metadata.items() if key != name}
+        if is_empty(cells.get(name)):
+            cells[name] = metadata[name]
+
+
+def _refuse_other_media(cells: Mapping[str, Any]) -> None:
+    for name in _OTHER_MEDIA:
+        if name in cells and not is_empty(cells[name]):
+            raise DataError(
+                f"The row has `{name}`, and only text and images can be trained on. Leave such rows out with "
+                f"on_error='skip', or if the text is whole without it, give columns={{'original_{name}': {name!r}}}.",
+                reason="unsupported part",
+            )
+
+
+def _refuse_loose_reply(cells: Mapping[str, Any], row: Mapping[str, Any]) -> None:
+    for name in _REPLIES:
+        if not is_empty(cell := cells.get(name)):
+            column = next((key for key in row if column_name(key) in LISTS and not is_empty(row[key])), None)
+            is_answer = isinstance(cell, str) or is_list(cell) or is_message(cell)
+            advice = f"To train on it, give columns={{'prompt': {column!r}, 'completion': {name!r}}}; else rename it."
+            raise DataError(
+                f"The messages end without an answer, and `{name}` stands outside them. "
+                + (advice if column and is_answer else "Add it to them with a maker=, or skip such rows."),
+                reason="unknown shape",
+            )
+
+
+def _with_system(cells: dict[str, Any], messages: list[dict[str, Any]], notes: list[Note]) -> list[dict[str, Any]]:
+    """A system prompt that stands in a column comes first, unless the messages begin with their own."""
+    begins = messages[0]["role"] == "system"
+    name = next((name for name in _SYSTEM if not is_empty(cells.get(name))), None)
+    if name is None or (begins and not is_blank(messages[0]["content"])):
+        return messages
+    if not is_list(given := quoted_parts(cells.pop(name))) and not isinstance(given, Mapping):
+        return [{"role": "system", "content": as_text(given, f"`{name}`")}, *messages[begins:]]
+    try:
+        system, _ = normalize_messages([{"role": "system", "content": given}], ROLES, notes)
+    except DataError as error:
+        raise DataError(f"In `{name}`: {error.args[0]}", reason=error.reason) from None
+    return [*system, *messages[begins:]]
+
+
+def _settle_variables(cells: dict[str, Any]) -> None:
+    """Makes `chat_template_kwargs` an object. verl keeps one of them, `enable_thinking`, in a column of its own."""
+    what = "`chat_template_kwargs`"
+    if not is_blank(given := cells.pop("chat_template_kwargs", None)):
+        kwargs = json_value(decoded(given, what), what)
+        if not isinstance(kwargs, dict) or not all(isinstance(key, str) for key in kwargs):
+            raise wrong_type(what, kwargs, "an object")
+        cells["chat_template_kwargs"] = kwargs
+    if "enable_thinking" in cells and as_number(cells["enable_thinking"]) in (0, 1):
+        switch = bool(as_number(cells.pop("enable_thinking")))
+        cells.setdefault("chat_template_kwargs", {}).setdefault("enable_thinking", switch)

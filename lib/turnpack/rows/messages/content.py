@@ -1,0 +1,164 @@
+"""What one message says: a string, or parts that hold text, images, reasoning, calls and results."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from turnpack.errors import DataError
+from turnpack.notes import Note
+from turnpack.rows.coerce import as_fields, as_text, is_blank, is_list, word
+from turnpack.rows.limits import MAX_MESSAGES, json_value, listed, wrong_type
+from turnpack.rows.media.images import TAG
+from turnpack.rows.messages.keys import RESULT, note_unused, take_first
+from turnpack.rows.messages.providers import respelled_part
+from turnpack.rows.messages.providers.common import embedded_image, unsupported
+from turnpack.rows.messages.weights import joint_weight, take_weights, text_part
+
+REASONING = ("reasoning_content", "reasoning", "thinking")
+
+_TEXT_KEYS = ("text", "refusal", "value", "content")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "value", "content")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+
+
+@dataclass
+class Content:
+    """A message's parts, sorted by what they become. Calls and results are not checked yet."""
+
+    parts: list[dict[str, Any]] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def shown(self) -> str | list[dict[str, Any]]:
+        """A string, unless there are several parts, an image or a weight."""
+        if len(self.parts) < 2 and all(part.keys() == {"type", "text"} for part in self.parts):
+            return "".join(part["text"] for part in self.parts)
+        return self.parts
+
+
+def read_content(given: Any, notes: list[Note]) -> Content:
+    if given is None:
+        return Content()
+    if isinstance(given, Mapping) and (_is_part(given) or given.keys() == {"text"}):
+        given = [given]
+    if not is_list(given):
+        return Content([text_part(as_text(given, "The content"))])
+    if len(given) > MAX_MESSAGES:
+        raise DataError(f"The content has over {MAX_MESSAGES:,} parts. Join them.", reason="too large")
+    content = Content()
+    for item in given:
+        if isinstance(item, str):
+            _add({"type": "text", "text": item}, content, notes)
+        elif not isinstance(item, Mapping):
+            raise wrong_type("A part of the content", item, 'an object such as {"type": "text", "text": "Hello"}')
+        elif fields := respelled_part(as_fields(item, "A part") or {"type": ""}, notes):
+            _add(fields, content, notes)
+    return content
+
+
+def is_value(result: Any) -> bool:
+    """Tells a tool's own JSON from text and from parts."""
+    if result is None or isinstance(result, str):
+        return False
+    return not (is_list(result) and any(map(_is_part, result[:MAX_MESSAGES])))
+
+
+def result_fields(value: Any) -> dict[str, Any]:
+    """A tool's own JSON as text, and as it is for the templates that spell it themselves."""
+    value = json_value(value, "The tool's result")
+    text = json.dumps(value, ensure_ascii=False)
+    return {"content": text, RESULT: value} if isinstance(value, dict | list) else {"content": text}
+
+
+def read_reasoning(given: Any, notes: list[Note]) -> str:
+    """A string, or Axolotl's list of text parts."""
+    if isinstance(given, str):
+        return as_text(given, "The reasoning")
+    content = read_content(given, notes) if is_list(given) else None
+    if content is None or content.calls or content.results or any("image" in part for part in content.parts):
+        raise wrong_type("The reasoning", given, "a string")
+    if any("weight" in part for part in content.parts):
+        raise _no_weight_of_its_own("reasoning")
+    return "\n".join(content.thoughts) + "".join(part["text"] for part in content.parts)
+
+
+def _is_part(item: Any) -> bool:
+    match item:
+        case {"type": str(kind)} if kind in _TEXT_PARTS:
+            keys = {key for key, value in item.items() if value is not None}
+            return isinstance(item.get("text"), str) or keys in ({"type", "value"}, {"type", "content"})
+        case {"type": str(kind)}:
+            return kind in _IMAGE_PARTS or kind in _OTHER_MEDIA or (kind == "tool_result" and "tool_use_id" in item)
+    return False
+
+
+def _add(fields: dict[Any, Any], content: Content, notes: list[Note]) -> None:
+    kind = _take_kind(fields)
+    if kind in _TEXT_PARTS:
+        text = as_text(take_first(fields, _TEXT_KEYS, "part", notes), "A part's `text`")
+        content.parts.append(text_part(text, joint_weight(take_weights(fields))))
+        if content.calls and text.strip():
+            notes.append(Note("text after a call", "Templates write an answer's text before its calls."))
+    elif kind in _IMAGE_PARTS:
+        content.parts.append({"type": "image", "image": _take_image(fields, notes), "index": fields.get("index")})
+    elif kind in _REASONING_PARTS:
+        _take_no_weight(fields, "reasoning")
+        given = take_first(fields, ("text", *REASONING, "value", "content"), "part", notes)
+        is_nested = is_list(given) and all(map(_is_part, given[:MAX_MESSAGES]))  # as in Mistral's API
+        text = read_reasoning(given, notes) if is_nested else as_text(given, "A part's reasoning")
+        content.thoughts += [text] * bool(text.strip())
+    elif kind == "tool_call":
+        _take_no_weight(fields, "call")
+        call = take_first(fields, ("value", "tool_call", "content"), "part", notes)
+        content.calls.append(fields if call is None else call)
+        fields = {} if call is None else fields
+    elif kind == "tool_result":
+        kept = [key for key in ("tool_call_id", "name", "content", "parts") if key in fields]
+        content.results.append({"role": "tool", "content": None} | {key: fields.pop(key) for key in kept})
+    else:
+        raise unsupported(kind)
+    note_unused(fields, "part", notes)
+
+
+def _take_kind(fields: dict[Any, Any]) -> str:
+    """A part's `type` decides, as Arrow gives each part the keys of all the others. Without one, its keys do."""
+    if not is_blank(kind := fields.pop("type", None)):
+        return as_text(kind, "A part's `type`").lower()
+    for key in ("image", "image_url", *_OTHER_MEDIA, *_TEXT_KEYS):
+        if key in fields:
+            return "text" if key in _TEXT_KEYS else key
+    raise DataError(
+        f"A part of the content has no `type` and no `text`. Its keys are {listed(fields)}. Put its text in `text`.",
+        reason="unsupported part",
+    )
+
+
+def _take_image(fields: dict[Any, Any], notes: list[Note]) -> Any:
+    """What the part gives as its image, or `None` if it only holds the place of one."""
+    for key in ("value", "content", "text"):
+        if word(fields.get(key)).strip() == TAG or is_blank(fields.get(key)):
+            fields.pop(key, None)
+    picture = take_first(fields, _IMAGE_KEYS, "part", notes)
+    if picture is None and "base64" in fields:
+        return embedded_image(fields.pop("base64"), fields.pop("mime_type", None))
+    if picture is None and "file_id" in fields:
+        raise unsupported("file_id")
+    if isinstance(picture, Mapping):
+        note_unused({key: v for key, v in picture.items() if key not in ("bytes", "path", "url")}, "part", notes)
+    return picture
+
+
+def _take_no_weight(fields: dict[Any, Any], what: str) -> None:
+    if joint_weight(take_weights(fields)) != 1:
+        raise _no_weight_of_its_own(what)
+
+
+def _no_weight_of_its_own(what: str) -> DataError:
+    text = f"The {what} has a `train` or `weight` of its own, as only text can. Put it on the whole message."
+    return DataError(text, reason="bad weight")

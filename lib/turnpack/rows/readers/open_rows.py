@@ -1,0 +1,145 @@
+"""Whatever the user calls their data, as numbered blocks of rows."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from turnpack.errors import DataError
+from turnpack.rows.deep_copy import copied
+from turnpack.rows.formats.registry import COLUMNS
+from turnpack.rows.makers.reshape import Maker, with_defaults
+from turnpack.rows.readers import hub
+from turnpack.rows.readers.file_signatures import files_signature
+from turnpack.rows.readers.file_types.text_encoding import UTF_8, encoding_name
+from turnpack.rows.readers.files import File, Settings, file_blocks
+from turnpack.rows.readers.find_files import find_files
+from turnpack.rows.readers.reader import Reader, as_instructed, joined
+from turnpack.rows.readers.row_blocks import object_blocks
+from turnpack.rows.readers.splits import ALL
+from turnpack.values import element_of
+
+DROPPED_BY_USER = "dropped by a step"
+
+
+def open_rows(
+    data: Any,
+    *,
+    split: Any = None,
+    config: str | None = None,
+    revision: str | None = None,
+    maker: str | Maker | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str = UTF_8,
+) -> Reader:
+    """The arguments are `source`'s. No row is read yet."""
+    data, config, split = with_defaults(maker, data, config, _split_text(split))
+    expected = {name.lower() for pair in (columns or {}).items() for name in pair} | COLUMNS
+    settings = Settings(expected, encoding_name(encoding))
+
+    if isinstance(data, str | os.PathLike):
+        location = os.path.expanduser(data)
+        if hub.was_saved_to_disk(location) and not (config or revision):
+            return _open_datasets(hub.load_saved(location), split)
+        if (config or revision) and os.path.isfile(location):
+            raise ValueError(f"config= and revision= choose among Hub data, but {location} is a file. Leave them out.")
+        if config or revision or hub.has_card(location) or (isinstance(data, str) and hub.is_name(location)):
+            repository = hub.Repository(location, config, revision, settings)
+            return as_instructed(split, functools.partial(_open_repository, repository))
+        return as_instructed(split, lambda name: _open_files(find_files([location], name), settings))
+    if config or revision:
+        raise ValueError("config= and revision= choose among Hub data, so `data` must be a Hub name.")
+    if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
+        return as_instructed(split, lambda name: _open_files(find_files(list(map(os.fspath, data)), name), settings))
+    if is_instance(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
+        return _open_datasets(data, split)
+    if split not in (None, "train", ALL):
+        raise ValueError(f"split={split!r} was given, but a {type(data).__name__} has no splits. Leave it out.")
+    return _open_objects(data)
+
+
+def is_instance(data: object, module: str, *kinds: str) -> bool:
+    """`isinstance`, without importing a library that the user has not."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(data, tuple(getattr(loaded, kind) for kind in kinds))
+
+
+def _split_text(split: Any) -> str | None:
+    if split is None or isinstance(split, str) or is_instance(split, "datasets", "NamedSplit", "ReadInstruction"):
+        return None if split is None else str(split)
+    raise TypeError(f"split= is a {type(split).__name__}. Give a name, or several as in 'train+validation'.")
+
+
+def _open_objects(data: Any) -> Reader:
+    if is_instance(data, "pandas", "DataFrame"):
+        from turnpack.rows.readers.file_types.arrow_tables import frame_rows
+
+        return Reader(lambda _: object_blocks(frame_rows(data)))
+    if isinstance(data, list | tuple):
+        return Reader(lambda _: object_blocks(data))
+    if is_instance(data, "grain", "MapDataset"):  # by index, as Grain's iterator passes over dropped rows
+        return Reader(lambda _: object_blocks(map(copied, _elements(data))))
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"Cannot read rows from a {type(data).__name__}. Give a path, a glob, a Hub name, a Dataset, "
+            "a DataFrame or a list of rows."
+        )
+    return Reader(lambda _: object_blocks(map(copied, data)))  # a generator may change one dict and yield it again
+
+
+def _elements(chain: Any) -> Iterator[Any]:
+    for index in range(len(chain)):
+        try:
+            row = element_of(chain, index)
+        except DataError as error:
+            row = error
+        yield DataError("The chain dropped this row.", reason=DROPPED_BY_USER) if row is None else row
+
+
+def _open_files(files: Sequence[File], settings: Settings) -> Reader:
+    def sign() -> str | None:
+        local = files_signature(file.path for file in files if file.is_local)
+        remote = {file.path: file.fs for file in files if not file.is_local}
+        names = [(file.name, file.sheets) for file in files]
+        how = [settings.encoding, settings.separator, settings.csv_options]
+        return local and repr([local, [fs.ukey(path) for path, fs in remote.items()], names, how])
+
+    return Reader(functools.partial(file_blocks, files, settings), sign)
+
+
+def _open_repository(repository: hub.Repository, split: str | None) -> Reader:
+    return joined([
+        _open_files(*found) if (found := repository.files(name)) else _open_dataset(repository.dataset(name))
+        for name in hub.choose_splits(repository.splits(), split)
+    ])  # fmt: skip
+
+
+def _open_datasets(data: Any, split: str | None) -> Reader:
+    if not isinstance(data, dict):
+        if split not in (None, "train", ALL, str(data.split)):
+            raise ValueError(f"split={split!r} was given, but this Dataset is a single split already. Leave it out.")
+        return _open_dataset(data)
+    if "[" in (split or "") and is_instance(data, "datasets", "IterableDatasetDict"):
+        raise ValueError(f"split={split!r} needs the number of rows, which a stream does not know. Use its `take`.")
+    return as_instructed(
+        split, lambda name: joined([_open_dataset(data[one]) for one in hub.choose_splits(data, name)])
+    )
+
+
+def _open_dataset(data: Any) -> Reader:
+    from datasets.fingerprint import Hasher
+
+    from turnpack.rows.readers.file_types.arrow_tables import dataset_blocks, iterable_blocks
+
+    if is_instance(data, "datasets", "IterableDataset"):
+        return Reader(lambda _: iterable_blocks(data))
+
+    def sign() -> str | None:
+        """A Dataset that is mapped from files pickles as their names and what was done to their rows."""
+        if not data.cache_files or data.format["type"] == "custom":
+            return None
+        files = files_signature(entry["filename"] for entry in data.cache_files)
+        return files and f"{files} {Hasher.hash(data)}"
+
+    return Reader(functools.partial(dataset_blocks, data), sign)

@@ -1,0 +1,121 @@
+"""Rows in blocks that are cheap to read, to hash and to send to a worker, as they are not parsed yet."""
+
+import io
+import itertools
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import xxhash
+
+from turnpack.errors import DataError
+from turnpack.rows.coerce import is_image
+from turnpack.rows.limits import wrong_type
+from turnpack.values import Origin
+
+BLOCK_ROWS = 1024
+BLOCK_BYTES = 2**20
+
+
+class Records(Protocol):
+    """Rows in some stored form."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any:
+        """One row. Raises `DataError` if it cannot be read."""
+
+    def digest(self) -> bytes:
+        """Differs whenever the rows do."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows that follow each other in one file. `first` is the number of the first in the whole source."""
+
+    records: Records
+    file: str | None = None
+    lines: Sequence[int] | None = None
+    first: int = 0
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def row(self, index: int) -> Mapping[str, Any]:
+        row = self.records[index]
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise wrong_type("The row", row, 'an object such as {"messages": [...]}')
+        return row
+
+    def origin(self, index: int) -> Origin:
+        return Origin(self.first + index, self.file, None if self.lines is None else self.lines[index])
+
+    def part(self, indices: range) -> "Block":
+        lines = self.lines and self.lines[indices.start : indices.stop]
+        return Block(_Part(self.records, indices), self.file, lines, self.first + indices.start)
+
+    def digest(self) -> bytes:
+        return xxhash.xxh3_128_digest(repr((self.file, self.lines, self.first)).encode() + self.records.digest())
+
+
+@dataclass(frozen=True)
+class _Part:
+    records: Records
+    indices: range
+
+    @property
+    def nbytes(self) -> int:
+        return self.records.nbytes
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.records[self.indices[index]]
+
+    def digest(self) -> bytes:
+        return self.records.digest() + repr(self.indices).encode()
+
+
+@dataclass(frozen=True)
+class Objects:
+    """Rows that are Python objects already. A `DataError` stands for one that could not be read."""
+
+    rows: Sequence[Any]
+    nbytes: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        if isinstance(row := self.rows[index], DataError):
+            raise DataError(row.args[0], reason=row.reason, index=row.index, origin=row.origin)
+        return row
+
+    def digest(self) -> bytes:
+        pickler = pickle.Pickler(buffer := io.BytesIO(), protocol=5)
+        pickler.fast = True  # no memo, so the bytes do not depend on which equal strings are one object
+        pickler.dump(self.rows)
+        return xxhash.xxh3_128_digest(buffer.getbuffer())
+
+
+def object_blocks(rows: Iterable[Any], file: str | None = None) -> Iterator[Block]:
+    stream = iter(rows)
+    for first in stream:
+        size = _rough_size(first)
+        some = [first, *itertools.islice(stream, min(BLOCK_BYTES // size, BLOCK_ROWS - 1))]
+        yield Block(Objects(some, size * len(some)), file)
+
+
+def _rough_size(value: Any, depth: int = 0) -> int:
+    """Enough to keep blocks of images or long traces about as small as blocks of chats."""
+    if isinstance(value, dict | list) and depth < 5:
+        items = value.values() if isinstance(value, dict) else value
+        return 1 + sum(_rough_size(item, depth + 1) for item in itertools.islice(items, 16 if depth > 2 else 256))
+    if is_image(value):
+        return 1 + 3 * value.width * value.height
+    return 1 + len(value) if isinstance(value, str | bytes) else 1
