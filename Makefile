@@ -6,8 +6,8 @@ DEV := .venv
 # Tests that run again on each set of versions in .ci/versions/, and then those for one set alone.
 SHORT := \
 	tests/test_versions.py \
-	tests/adapters/hf/test_for_model.py \
-	tests/adapters/hf/test_with_packing.py \
+	tests/adapters/hf/for_model \
+	tests/adapters/hf/with_packing \
 	tests/chat/test_format.py
 SHORT_oldest := \
 	tests/rows/readers/test_hub.py \

@@ -1,11 +1,23 @@
-"""Batches for the causal models of transformers, and packing for its Trainer."""
+"""Batches for the causal language models of transformers, and packing for its Trainer.
+
+A Batch or a Corpus comes in, and a model's keyword arguments or a Trainer come out.
+
+| Where            | What it does                                                                 |
+|------------------|------------------------------------------------------------------------------|
+| `_inputs.py`     | `to_hf` renames a Batch's arrays to the arguments that most models read.     |
+| `_for_model/`    | `for_model` tests one model, and gives it the arguments that it needs.       |
+| `_with_packing/` | `with_packing` makes a Trainer that reads a Corpus and uses those arguments. |
+| `_rows.py`       | `PackedRows` is a dataset for a Trainer that has not been changed.           |
+
+This package may import turnpack, torch, transformers and datasets. It loads the last two only when they are needed.
+"""
 
 from turnpack_adapters._extras import needs
 
 with needs("turnpack[torch]"):
-    from turnpack_adapters.hf._for_model import for_model
+    from turnpack_adapters.hf._for_model.convert import for_model
     from turnpack_adapters.hf._inputs import to_hf
     from turnpack_adapters.hf._rows import PackedRows, collate_rows
-    from turnpack_adapters.hf._with_packing import with_packing
+    from turnpack_adapters.hf._with_packing.subclass import with_packing
 
 __all__ = ["PackedRows", "collate_rows", "for_model", "to_hf", "with_packing"]

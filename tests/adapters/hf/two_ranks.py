@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import turnpack
-from tests.adapters.hf.test_with_packing import make, one_step, weighted, weights_of
+from tests.adapters.hf.with_packing.support import make, one_step, weighted, weights_of
 from tests.adapters.samples import llama, loss_one_by_one, many
 from tests.support.architectures import assert_same, outcome, tiny
 from turnpack_adapters.hf import for_model

@@ -3,7 +3,7 @@
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from tests.adapters.hf.test_for_model import BATCH, SOME, is_packed
+from tests.adapters.hf.for_model.support import BATCH, SOME, is_packed
 from tests.adapters.samples import loss_one_by_one
 from tests.support.architectures import assert_same, outcome, tiny
 from turnpack_adapters.hf import for_model

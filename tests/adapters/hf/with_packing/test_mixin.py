@@ -1,56 +1,14 @@
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import turnpack
+from tests.adapters.hf.with_packing.support import LATEST, make, one_step, weighted
 from tests.adapters.samples import llama, loss_one_by_one, many
 from tests.support.architectures import assert_same, outcome, tiny
-from tests.support.tokenizers import bytewise
-from turnpack import Corpus, Example
+from turnpack import Example
 from turnpack_adapters.hf import with_packing
-
-LATEST = int(transformers.__version__.split(".")[0]) >= 5
-CHECKPOINT_1 = Path(__file__).with_name("trainer_state_1.json")
-
-
-def weighted(count=23, seed=0):
-    """A corpus whose answers weigh 0.5, 1 or 2."""
-    some = many(count, seed)
-    return Corpus.from_examples(Example(e.tokens, e.weights * (0.5, 1, 2)[i % 3]) for i, e in enumerate(some))
-
-
-def make(base, folder, model=None, train=None, held_out=None, more=None, seq_len=16, **options):
-    """A trainer whose step subtracts the gradient from the weights."""
-    plain = {"optim": "sgd", "learning_rate": 1.0, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
-    quiet = {"use_cpu": True, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "logging_steps": 1}
-    if base == "Trainer":
-        kind, args = transformers.Trainer, transformers.TrainingArguments(str(folder), **plain | quiet | options)
-    else:
-        trl = pytest.importorskip("trl") if LATEST else pytest.skip("the installed trl needs a later datasets")
-        kind, args = trl.SFTTrainer, trl.SFTConfig(str(folder), **plain | quiet | {"bf16": False} | options)
-        more = {"processing_class": bytewise(""), **(more or {})}
-    data = {"train_dataset": weighted() if train is None else train, "eval_dataset": held_out}
-    return with_packing(kind)(model=model or llama(), args=args, seq_len=seq_len, **data, **more or {})
-
-
-def weights_of(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters() if p.requires_grad])
-
-
-def one_step(trainer):
-    """Its loss and gradients."""
-    before = weights_of(trainer.model)
-    return torch.tensor(trainer.train().training_loss), before - weights_of(trainer.model)
-
-
-@pytest.fixture(params=["Trainer", "SFTTrainer"])
-def base(request):
-    return request.param
 
 
 @pytest.mark.parametrize(("kind", "rows", "accumulation"), [("llama", 16, 1), ("llama", 3, 8), ("bloom", 4, 4)])
@@ -85,71 +43,6 @@ def test_metrics_see_each_trained_token_once(base, tmp_path):
     }
     metrics = make(base, tmp_path, held_out=weighted(), more=more, per_device_eval_batch_size=4).evaluate()
     assert (metrics["eval_trained"], metrics["eval_ids"]) == (weighted().report.trained_tokens, 64)
-
-
-def test_each_epoch_holds_each_example_once_in_a_new_order(tmp_path):
-    loader = make("Trainer", tmp_path, per_device_train_batch_size=4).get_train_dataloader()
-    epochs = [np.concatenate([inputs["labels"][inputs["labels"] >= 0] for inputs in loader]) for _ in range(2)]
-    assert epochs[0].tolist() != epochs[1].tolist()
-    assert (
-        sorted(epochs[0]) == sorted(epochs[1]) == sorted(np.concatenate([e.tokens[e.weights > 0] for e in weighted()]))
-    )
-
-
-@pytest.mark.parametrize(
-    ("step", "workers"), [(2, 0), (4, 0), (5, 1)], ids=["early", "at an epoch's end", "in a later epoch"]
-)
-def test_a_resumed_run_equals_an_unbroken_one(base, tmp_path, step, workers):
-    def trainer(folder):
-        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "dataloader_num_workers": workers}
-        saving = {
-            "save_strategy": "steps",
-            "save_steps": step,
-            "restore_callback_states_from_checkpoint": bool(workers),
-        }
-        model = tiny("llama", attention_dropout=0.2)
-        return make(base, tmp_path / folder, model, num_train_epochs=2, learning_rate=0.1, **sizes, **saving)
-
-    unbroken, resumed = trainer("unbroken"), trainer("resumed")
-    assert unbroken.train().global_step == 8
-    resumed.train(str(tmp_path / "unbroken" / f"checkpoint-{step}"))
-    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    make("Trainer", folder, max_steps=1, per_device_train_batch_size=4, save_strategy="steps", save_steps=1).train()
-    return folder / "checkpoint-1"
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"train": weighted(seed=1)}, "fingerprint"),
-        ({"seq_len": 32}, "seq_len"),
-        ({"data_seed": 1}, "seed"),
-        ({"gradient_accumulation_steps": 2}, "global_batch_size"),
-        ({"dataloader_drop_last": True}, "dataloader_drop_last"),
-    ],
-)
-def test_resuming_on_other_data_is_refused(checkpoint, tmp_path, change, named):
-    options = {"max_steps": 2, "per_device_train_batch_size": 4, **change}
-    with pytest.raises(ValueError, match=f"{named}.*ignore_data_skip=True"):
-        make("Trainer", tmp_path, **options).train(str(checkpoint))
-    assert make("Trainer", tmp_path, ignore_data_skip=True, **options).train(str(checkpoint)).global_step == 2
-
-
-@pytest.mark.skipif(not LATEST, reason="the Trainer takes its batch size from the checkpoint")
-def test_a_stored_state_of_version_1_resumes_with_the_step_cut_otherwise(checkpoint, tmp_path):
-    stored = shutil.copytree(checkpoint, tmp_path / "checkpoint-1") / "trainer_state.json"
-    state = json.loads(stored.read_text())
-    state["stateful_callbacks"]["PackedData"] = json.loads(CHECKPOINT_1.read_text())
-    stored.write_text(json.dumps(state))
-    whole = make("Trainer", tmp_path, max_steps=3, per_device_train_batch_size=4)
-    halves = make("Trainer", tmp_path, max_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2)
-    whole.train(), halves.train(str(stored.parent))
-    assert_same([weights_of(halves.model)], [weights_of(whole.model)])
 
 
 @pytest.mark.parametrize(

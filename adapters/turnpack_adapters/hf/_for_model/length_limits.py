@@ -1,4 +1,4 @@
-"""The lengths at which a model may begin to behave otherwise. No short probe shows them, but its config does."""
+"""The lengths at which a model may start to behave differently. A short test misses them, so the config is read."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,27 +13,27 @@ _SCALED_FROM = re.compile(r"^floor_scale$|_n_floor$")
 
 
 @dataclass(frozen=True)
-class Limits:
-    """What a language model's config says of lengths.
+class LengthLimits:
+    """What a language model's config says about lengths.
 
     Attributes:
-        longest: The most tokens in an example, as for a model that keeps a table of positions.
-        windows: How far back its local layers see. A mask of ours replaces those layers' own.
-        doubtful_widths: Widths past which a row must be probed, as some models count in slots, not in positions.
+        longest: The most tokens in an example, for a model with learned position embeddings.
+        windows: The sizes of its sliding windows and attention chunks. A 4D mask replaces those.
+        widths_to_probe: Widths past which a row must be tested, because some models count slots and not positions.
         widest: The most slots in a row before attention is scaled by the slot's number.
         long_rope: Past this many tokens, the longest example switches the rotary frequencies of its whole batch.
-        dynamic_rope: Likewise, but each further token changes them again.
+        dynamic_rope: Past this many tokens, each further token changes the frequencies of the whole batch.
     """
 
     longest: int | None
     windows: tuple[int, ...]
-    doubtful_widths: tuple[int, ...]
+    widths_to_probe: tuple[int, ...]
     widest: int | None
     long_rope: int | None
     dynamic_rope: int | None
 
     @classmethod
-    def of(cls, config: Any) -> "Limits":
+    def of(cls, config: Any) -> "LengthLimits":
         settings = config.to_dict()
         counts = {name: value for name, value in settings.items() if type(value) is int and value > 1}
 
@@ -48,7 +48,7 @@ class Limits:
         return cls(
             longest=longest,
             windows=tuple(matching(_WINDOWS)),
-            doubtful_widths=tuple(sorted({*matching(_COUNTED_IN_ROWS), *([longest] if longest else [])})),
+            widths_to_probe=tuple(sorted({*matching(_COUNTED_IN_ROWS), *([longest] if longest else [])})),
             widest=min((value - 1 for value in matching(_SCALED_FROM)), default=None),
             long_rope=original if "longrope" in ropes else None,
             dynamic_rope=context if "dynamic" in ropes else None,
@@ -56,7 +56,7 @@ class Limits:
 
     @property
     def plain_length(self) -> int | None:
-        """The most tokens that an example can have in any company."""
+        """The most tokens that an example can have, whatever else is in its batch."""
         return min(filter(None, (self.longest, self.long_rope, self.dynamic_rope)), default=None)
 
     def require_fit(self, lengths: Ints) -> None:
@@ -78,6 +78,6 @@ class Limits:
 
 
 def _rope_settings(settings: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """One dict for the whole model, or one for each type of layer."""
+    """Yields the RoPE settings, which are one dict for the whole model or one for each type of layer."""
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     yield from (entry for entry in (rope, *rope.values()) if isinstance(entry, Mapping))

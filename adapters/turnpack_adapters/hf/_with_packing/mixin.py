@@ -1,4 +1,4 @@
-"""What `with_packing` adds to a Trainer: its loaders, its loss and its evaluation."""
+"""The methods of the Trainer that `with_packing` overrides: its data loaders, its loss and its evaluation."""
 
 import contextlib
 import copy
@@ -17,17 +17,17 @@ from turnpack.batching.labels import IGNORED, trained, unshifted_labels
 from turnpack.errors import require_count
 from turnpack.values import Batch
 from turnpack_adapters._tensors import tensor
-from turnpack_adapters.hf._choice import make_probe
-from turnpack_adapters.hf._for_model import ExactInputs
-from turnpack_adapters.hf._loader import Epochs, Loader
-from turnpack_adapters.hf._resume import PackedData
-from turnpack_adapters.hf._runner import Runner
+from turnpack_adapters.hf._for_model.convert import ExactInputs
+from turnpack_adapters.hf._for_model.layout_search import make_probe
+from turnpack_adapters.hf._for_model.runner import ModelRunner
+from turnpack_adapters.hf._with_packing.callback import PackedData
+from turnpack_adapters.hf._with_packing.dataloader import PackedDataLoader, PackedDataset
 
 _SFT_DATA_OPTIONS = ("assistant_only_loss", "packing", "eval_packing", "padding_free")
 
 
-class Packing(transformers.Trainer):
-    """Comes before the user's Trainer class among the bases."""
+class PackingMixin(transformers.Trainer):
+    """The first base of the class that `with_packing` builds. The user's Trainer class is the second."""
 
     loss_is_scaled_for_ga = True
 
@@ -58,7 +58,7 @@ class Packing(transformers.Trainer):
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Give the trainer a corpus as train_dataset.")
         args = self.args
-        epochs = self._epochs(
+        dataset = self._packed(
             self.train_dataset,
             self._train_batch_size,
             accumulation=args.gradient_accumulation_steps,
@@ -67,7 +67,7 @@ class Packing(transformers.Trainer):
             drop_last=args.dataloader_drop_last,
         )
         self._exact = None  # training wraps the model anew
-        return Loader(epochs, self._convert, lambda: self.state.global_step, args)
+        return PackedDataLoader(dataset, self._convert, lambda: self.state.global_step, args)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         named = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -76,11 +76,11 @@ class Packing(transformers.Trainer):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if test_dataset is None:
             raise ValueError("There is nothing to evaluate on. Give the trainer a corpus as eval_dataset.")
-        epochs = self._epochs(_checked(test_dataset, "The data set"), self.args.per_device_eval_batch_size)
-        return Loader(epochs, self._convert, lambda: 0, self.args)
+        dataset = self._packed(_checked(test_dataset, "The data set"), self.args.per_device_eval_batch_size)
+        return PackedDataLoader(dataset, self._convert, lambda: 0, self.args)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[Any, float]:
-        """A step's inputs on this rank, and its weight over all ranks."""
+        """Returns a step's inputs on this rank, and the step's total loss weight over all ranks."""
         # To skip what a resumed run has done, the Trainer makes a plain DataLoader of ours, which does not convert.
         step = [b if "input_ids" in b else self._convert(b) for b in itertools.islice(epoch_iterator, num_batches)]
         own = sum(inputs["loss_weights"].sum(dtype=np.float64) for inputs in step)
@@ -93,7 +93,7 @@ class Packing(transformers.Trainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        """This micro-batch's share of the step's loss, times the number of ranks whose gradients are averaged."""
+        """Returns this micro-batch's share of the step's loss, times the ranks whose gradients are averaged."""
         total = (inputs["loss_weights"].sum() if num_items_in_batch is None else num_items_in_batch) or 1.0
         coefficient = self._router_coefficient()
         outputs = self._forward(model, {**inputs, "output_router_logits": True} if coefficient else inputs)
@@ -142,18 +142,18 @@ class Packing(transformers.Trainer):
     def _data_parallel_size(self) -> int:
         return self.accelerator.num_processes // self.get_tp_size()
 
-    def _epochs(self, examples: Any, rows: int, **options: Any) -> Epochs:
+    def _packed(self, examples: Any, rows: int, **options: Any) -> PackedDataset:
         rank = self.accelerator.process_index // self.get_tp_size()
-        return Epochs(examples, self.seq_len, rows, rank, self._data_parallel_size, **options)
+        return PackedDataset(examples, self.seq_len, rows, rank, self._data_parallel_size, **options)
 
     def _summed(self, values: torch.Tensor) -> torch.Tensor:
-        """Over the ranks that hold different data."""
+        """Sums the values over the data-parallel ranks."""
         if self.accelerator.num_processes == 1:
             return values
         return self.accelerator.reduce(values.to(self.args.device), "sum") / self.get_tp_size()
 
     def _convert(self, batch: Batch) -> dict[str, Any]:
-        """The model's inputs, its labels, and in `loss_weights` the weight of each label that is trained."""
+        """Returns the model's inputs, its labels, and in `loss_weights` the weight of each label that is trained."""
         weights = batch["loss_weights"]
         if self.compute_loss_func is not None:
             trained(batch, "compute_loss_func")
@@ -164,9 +164,9 @@ class Packing(transformers.Trainer):
         return inputs | {"labels": labels, "loss_weights": weights[weights != 0]}  # DeepSpeed would round a tensor
 
     def _exact_inputs(self) -> ExactInputs:
-        """Probes when the first batch is due, as only then has the model its weights, precision and sharding."""
+        """Tests the model when the first batch is due, because only then are its weights, dtype and sharding final."""
         if self._exact is None or self._exact[0] is not self.model:
-            exact = ExactInputs(make_probe(Runner.of(self.model_wrapped)))
+            exact = ExactInputs(make_probe(ModelRunner.of(self.model_wrapped)))
             held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
             for examples in filter(None, [self.train_dataset, *held_out]):
                 lengths = examples.lengths if isinstance(examples, turnpack.Corpus) else list(map(len, examples))
@@ -196,7 +196,7 @@ class Packing(transformers.Trainer):
         """The weight of a mixture of experts' balancing loss, if the base class would add that."""
         if hasattr(self, "router_aux_loss_coef"):  # SFTTrainer
             return self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
-        config = Runner.of(self.model).base.config.get_text_config()
+        config = ModelRunner.of(self.model).base.config.get_text_config()
         return getattr(config, "router_aux_loss_coef", 0.0) if getattr(config, "output_router_logits", False) else 0.0
 
     def _require_support(self) -> None:
@@ -216,7 +216,7 @@ class Packing(transformers.Trainer):
 
 @contextlib.contextmanager
 def _without_progress_bars() -> Iterator[None]:
-    """They would speak of truncating a data set of one row, which is only the stand-in."""
+    """Hides SFTTrainer's progress bars, which would report on the placeholder data set of one row."""
     shown = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
     try:
@@ -227,8 +227,8 @@ def _without_progress_bars() -> Iterator[None]:
 
 
 def _positional_names(trainer: type) -> Iterator[str]:
-    """Those of the base class's `__init__`, and of the ones that it passes its `*args` on to."""
-    for base in trainer.__mro__[trainer.__mro__.index(Packing) + 1 :]:
+    """Yields the names of the base class's positional arguments, following `*args` up to the classes above it."""
+    for base in trainer.__mro__[trainer.__mro__.index(PackingMixin) + 1 :]:
         if "__init__" in vars(base):
             spec = inspect.getfullargspec(inspect.unwrap(vars(base)["__init__"]))
             yield from spec.args[1:]

@@ -1,4 +1,4 @@
-"""Asks a model whether a layout keeps its examples apart, and what its own loss computes."""
+"""Tests on a model whether a layout keeps examples from seeing each other, and what the model's loss computes."""
 
 import functools
 import itertools
@@ -11,11 +11,11 @@ import torch
 
 from turnpack import Batch, Example, collate
 from turnpack.batching.labels import IGNORED
-from turnpack_adapters.hf._layout import SEPARATE, Layout, RopeIndex, example_lengths
-from turnpack_adapters.hf._runner import ModelFailed, Runner
+from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, RopeIndex, example_lengths
+from turnpack_adapters.hf._for_model.runner import ForwardFailed, ModelRunner
 
-Loss: TypeAlias = Literal["sum", "mean", "other"]
-"""A model's own loss is the next tokens' cross-entropy over `num_items_in_batch`, over their count, or neither."""
+LossKind: TypeAlias = Literal["sum", "mean", "other"]
+"""Whether a model divides its cross-entropy by `num_items_in_batch` or by the labels' count, or has another loss."""
 
 SHORT_WIDTH = 32
 _MOVED = 7  # tokens in each of the examples that change places
@@ -23,11 +23,11 @@ _COMPARED = 512  # logits of each token
 _FLOAT32 = torch.finfo(torch.float32).eps
 
 
-class Trial(NamedTuple):
-    """A batch, and one of the same shape in which only some examples stay as they are.
+class SwapTrial(NamedTuple):
+    """A batch, and a copy in which some examples have changed places. The logits of the others must not change.
 
-    Where the others just change places, each expert of a mixture gets the same number of tokens in both, so both
-    run through the same kernels.
+    Because examples are swapped and not replaced, each expert of a mixture gets the same number of tokens in both
+    batches, so both run through the same kernels.
     """
 
     batch: Batch
@@ -43,36 +43,36 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """Judges layouts on one model."""
+    """Tests layouts on one model."""
 
-    run: Runner
+    model: ModelRunner
     rope_index: RopeIndex | None
 
     def examples(self, *lengths: int) -> list[Example]:
-        """Random ordinary tokens, the same each time."""
+        """Makes examples of random ordinary tokens. The same lengths always give the same examples."""
         random = np.random.default_rng(lengths)
         return [Example(random.choice(self._ordinary_ids, length), np.zeros(length, np.float32)) for length in lengths]
 
-    def short_trial(self) -> Trial:
-        """Two rows and an empty one, with padding and with examples shorter than a convolution."""
+    def short_trial(self) -> SwapTrial:
+        """Makes two rows and an empty one, with padding and with examples that are shorter than a convolution."""
         x, y, z, *others = self.examples(_MOVED, _MOVED, _MOVED, 15, 2, 17, 5)
 
         def rows(x: Example, y: Example, z: Example) -> Batch:
             return collate([[x, others[0], y, others[1]], [*others[2:], z], []], seq_len=SHORT_WIDTH)
 
-        return Trial(rows(x, y, z), rows(y, z, x))
+        return SwapTrial(rows(x, y, z), rows(y, z, x))
 
-    def wide_trial(self, width: int, longest: int) -> Trial:
-        """One full row. Its last example but one has `longest` tokens, or as many as fit."""
+    def wide_trial(self, width: int, longest: int) -> SwapTrial:
+        """Makes one full row. Its last example but one has `longest` tokens, or as many as fit."""
         longest = min(longest, width - 3 * _MOVED)
         whole, rest = divmod(width - longest - 3 * _MOVED, longest)
         x, y, z, last, *others = self.examples(*[_MOVED] * 3, longest, *[longest] * whole, *[rest] * bool(rest))
-        return Trial(collate([[x, *others, y, last, z]]), collate([[y, *others, z, last, x]]))
+        return SwapTrial(collate([[x, *others, y, last, z]]), collate([[y, *others, z, last, x]]))
 
-    def is_exact(self, layout: Layout, trial: Trial, *, training: bool = False) -> bool:
-        """Whether the examples that stay in place are unmoved by the others, and have their logits of alone.
+    def is_exact(self, layout: Layout, trial: SwapTrial, *, training: bool = False) -> bool:
+        """Whether swapping some examples leaves the others' logits unchanged, and all have the logits they have alone.
 
-        With `training`, the first is also tried in that mode, as some models choose their kernels by it.
+        With `training`, the swap is also tried in training mode, because some models choose their kernels by it.
         """
         try:
             logits = self._logits(layout, trial.batch)
@@ -80,35 +80,35 @@ class Probe:
             if isolated and training:
                 isolated = self._is_isolated(layout, trial, self._logits(layout, trial.batch, True), training=True)
             return isolated and self._are_close(logits, trial.batch)
-        except ModelFailed:
+        except ForwardFailed:
             return False
 
-    def can_separate(self, length: int) -> bool:
-        """Whether padded rows with examples of up to this length are exact. Raises `ModelFailed` if they crash."""
+    def is_exact_unpacked(self, length: int) -> bool:
+        """Whether padded rows with examples of up to this length are exact. Raises `ForwardFailed` if they crash."""
         examples = self.examples(length, _MOVED)
         batch = collate([*([example] for example in examples), []], seq_len=length + _MOVED)
-        ids = (torch.from_numpy(example.tokens).long().to(self.run.device) for example in examples)
+        ids = (torch.from_numpy(example.tokens).long().to(self.model.device) for example in examples)
         alone = torch.cat([self._forward({"input_ids": own[None]})[0] for own in ids])
         return self._are_close(alone, batch)
 
     def keeps_rows_apart(self) -> bool:
         """Whether rows stay apart in training too, where a model may share statistics or capacity between them."""
         kept, *others = self.examples(15, 15, 15)
-        trial = Trial(*(collate([[other], [kept], [other]]) for other in others))
-        first, moved = (self._logits(SEPARATE, batch, training=True) for batch in trial)
+        trial = SwapTrial(*(collate([[other], [kept], [other]]) for other in others))
+        first, moved = (self._logits(UNPACKED, batch, training=True) for batch in trial)
         return self._is_rounding(_errors(moved, first) * trial.stays, trial.batch)
 
-    def loss(self, layout: Layout) -> Loss:
-        """Trains one token, chosen so that a loss that forgets to shift is far off."""
-        inputs = layout.inputs(layout.arrange(self.short_trial().batch), self.run.device)
+    def loss(self, layout: Layout) -> LossKind:
+        """Finds what the model's loss computes, from one label that a loss without the shift would get far wrong."""
+        inputs = layout.inputs(layout.arrange(self.short_trial().batch), self.model.device)
         width = inputs["input_ids"].shape[1]
-        scores = self.run(inputs, training=True).logits[0, -width:].float().log_softmax(-1)
+        scores = self.model(inputs, training=True).logits[0, -width:].float().log_softmax(-1)
         label = (scores[2] - scores[3]).abs().argmax()
         labels = torch.full_like(inputs["input_ids"], IGNORED)
         labels[0, 3] = label
         try:
-            output = self.run(inputs | {"labels": labels, "num_items_in_batch": 4.0}, training=True)
-        except ModelFailed:
+            output = self.model(inputs | {"labels": labels, "num_items_in_batch": 4.0}, training=True)
+        except ForwardFailed:
             return "other"
         if (loss := getattr(output, "loss", None)) is None:
             return "other"
@@ -118,7 +118,7 @@ class Probe:
         slack = 8 * max(torch.finfo(loss.dtype).eps, self._epsilon * fused) * max(own, 1)
         return "sum" if abs(4 * loss.item() - own) <= slack else "mean" if abs(loss.item() - own) <= slack else "other"
 
-    def _is_isolated(self, layout: Layout, trial: Trial, logits: torch.Tensor, training: bool) -> bool:
+    def _is_isolated(self, layout: Layout, trial: SwapTrial, logits: torch.Tensor, training: bool) -> bool:
         """Whether the examples that stay keep `logits`, which are those of the trial's first batch in this mode.
 
         The shapes are the same, so no tolerance is needed: a leak shows even in the last bit of a bfloat16.
@@ -131,65 +131,71 @@ class Probe:
 
         moved = change(trial.moved)
         # Kernels that add in no fixed order differ a little from one pass to the next.
-        return self.run.agreed(moved <= 64 * _FLOAT32) or self.run.agreed(moved <= 4 * change(trial.batch))
+        return self.model.all_ranks_agree(moved <= 64 * _FLOAT32) or self.model.all_ranks_agree(
+            moved <= 4 * change(trial.batch)
+        )
 
     def _are_close(self, logits: torch.Tensor, batch: Batch) -> bool:
         """Whether these are the batch's logits with one example a row, but for rounding."""
-        return self._is_rounding(_errors(logits, self._logits(SEPARATE, batch)), batch)
+        return self._is_rounding(_errors(logits, self._logits(UNPACKED, batch)), batch)
 
     def _is_rounding(self, errors: torch.Tensor, batch: Batch) -> bool:
-        """In a low precision a token can fall to another expert, so there most tokens of each stretch must agree."""
+        """Whether rounding explains these errors.
+
+        In a low precision, rounding can route a token to another expert. So there the test asks only that most tokens
+        in each run of a few agree.
+        """
         if self._epsilon <= _FLOAT32:
-            return self.run.agreed(bool(errors.max() <= max(1e-5, 16 * self._rounding)))
+            return self.model.all_ranks_agree(bool(errors.max() <= max(1e-5, 16 * self._rounding)))
         whole = [own for own in errors.split(example_lengths(batch).tolist()) if len(own) >= _MOVED]
         typical = [stretch.median() for own in whole for stretch in own.tensor_split(len(own) // _MOVED)]
-        return self.run.agreed(bool(max(typical) <= 4 * self._rounding))
+        return self.model.all_ranks_agree(bool(max(typical) <= 4 * self._rounding))
 
     def _logits(self, layout: Layout, batch: Batch, training: bool = False) -> torch.Tensor:
-        """`[tokens, some logits]`, without the padding."""
+        """Returns a sample of the logits of each token that is not padding."""
         arranged = layout.arrange(batch)
-        logits = self._forward(layout.inputs(arranged, self.run.device, self.rope_index), training)
+        logits = self._forward(layout.inputs(arranged, self.model.device, self.rope_index), training)
         if not logits.isfinite().all():  # even on padding, that would reach the gradients
-            raise ModelFailed("its logits are not finite")
+            raise ForwardFailed("its logits are not finite")
         return logits[torch.from_numpy(arranged["segment_ids"] > 0)]
 
     def _forward(self, inputs: dict[str, Any], training: bool = False) -> torch.Tensor:
-        logits = getattr(self.run(inputs | {"use_cache": False}, training=training), "logits", None)
+        logits = getattr(self.model(inputs | {"use_cache": False}, training=training), "logits", None)
         if logits is None or logits.ndim != 3:
-            raise ModelFailed("it gives no logits for each token")
+            raise ForwardFailed("it gives no logits for each token")
         width, size = inputs["input_ids"].shape[1], logits.shape[-1]
         return logits[:, -width:, :: max(size // _COMPARED, 1)].float().cpu()  # prompt tuning puts tokens in front
 
     @functools.cached_property
     def _ordinary_ids(self) -> Sequence[int]:
-        """Not those that stand for an image or have another role."""
-        config = self.run.base.config
+        """Token ids that do not stand for an image and have no other role in the config."""
+        config = self.model.base.config
         settings = itertools.chain(config.to_dict().items(), config.get_text_config().to_dict().items())
         special = {value for name, value in settings if "token_i" in name and type(value) is int}
         return sorted(set(range(3, min(config.get_text_config().vocab_size, 5000))) - special)
 
     @functools.cached_property
     def _epsilon(self) -> float:
-        """That of the coarsest type that the model computes in. An accelerator may round float32 to ten bits."""
-        found = [_FLOAT32 if self.run.device.type == "cpu" else torch.finfo(torch.float16).eps]
+        """The precision of the coarsest dtype that the model computes in. A GPU may round float32 to ten bits."""
+        found = [_FLOAT32 if self.model.device.type == "cpu" else torch.finfo(torch.float16).eps]
 
         def record(_module: Any, _inputs: Any, output: Any) -> None:
             if isinstance(output, torch.Tensor) and output.is_floating_point() and output.element_size() > 1:
                 found.append(torch.finfo(output.dtype).eps)
 
         with torch.nn.modules.module.register_module_forward_hook(record):
-            self._logits(SEPARATE, self.short_trial().batch)
+            self._logits(UNPACKED, self.short_trial().batch)
         return max(found)
 
     @functools.cached_property
     def _rounding(self) -> float:
         """How far this model's logits move when its embeddings are off in their last bit."""
         batch, epsilon = self.short_trial().batch, self._epsilon
-        expected = self._logits(SEPARATE, batch)
-        with self.run.embedding.register_forward_hook(lambda _, __, out: out + out * torch.randn_like(out) * epsilon):
-            return max(_errors(self._logits(SEPARATE, batch), expected).quantile(0.75).item(), epsilon)
+        expected = self._logits(UNPACKED, batch)
+        with self.model.embedding.register_forward_hook(lambda _, __, out: out + out * torch.randn_like(out) * epsilon):
+            return max(_errors(self._logits(UNPACKED, batch), expected).quantile(0.75).item(), epsilon)
 
 
 def _errors(logits: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """For each token, the size of the difference beside that of the logits."""
+    """Returns the relative error of each token's logits."""
     return (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)

@@ -1,4 +1,4 @@
-"""Finds the cheapest layout that is exact on a model, and how far it holds."""
+"""Finds the cheapest layout that is exact on a model, and the lengths up to which it is exact."""
 
 import inspect
 import logging
@@ -12,10 +12,10 @@ import torch
 
 from turnpack import Batch, collate
 from turnpack.batching.pieces import per_token_keys, take_rows
-from turnpack_adapters.hf._layout import OFFSETS, SEPARATE, BlockMask, Layout, example_lengths
-from turnpack_adapters.hf._limits import Limits
-from turnpack_adapters.hf._probe import SHORT_WIDTH, Probe, Trial
-from turnpack_adapters.hf._runner import ModelFailed, Runner
+from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, Layout, Mask4D, example_lengths
+from turnpack_adapters.hf._for_model.length_limits import LengthLimits
+from turnpack_adapters.hf._for_model.probe import SHORT_WIDTH, Probe, SwapTrial
+from turnpack_adapters.hf._for_model.runner import ForwardFailed, ModelRunner
 
 _log = logging.getLogger("turnpack")
 _ALWAYS_PROBED, _MOST_PROBED = 256, 2048  # widths
@@ -23,14 +23,20 @@ _PROBED_LENGTH = 70
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A layout, and the most slots in a row and tokens in an example for which it is known to be exact."""
+class VerifiedLayout:
+    """A layout that has passed the probe.
+
+    Attributes:
+        widest: The most slots in a row for which it is known to be exact, if there is a limit.
+        longest: The most tokens in an example for which it is known to be exact, if there is a limit.
+    """
 
     layout: Layout
     widest: int | None = None
     longest: int | None = None
 
     def for_batch(self, batch: Batch) -> Layout:
+        """Returns the layout, or one example a row if the batch goes past the limits."""
         rows, width = batch["tokens"].shape
         too_wide = self.widest and width * (rows if self.layout.rows == "joined" else 1) > self.widest
         too_long = self.longest and example_lengths(batch).max(initial=0) > self.longest
@@ -42,27 +48,27 @@ class Choice:
             "row of its own, which takes more memory. Lower seq_len to keep them packed.",
             stacklevel=1,
         )
-        return SEPARATE
+        return UNPACKED
 
 
-def make_probe(run: Runner) -> Probe:
-    owner = next((module for module in run.base.modules() if hasattr(module, "get_rope_index")), None)
-    return Probe(run, None if owner is None else _ModelsRopeIndex(owner))
+def make_probe(model: ModelRunner) -> Probe:
+    owner = next((module for module in model.base.modules() if hasattr(module, "get_rope_index")), None)
+    return Probe(model, None if owner is None else _GetRopeIndex(owner))
 
 
-def find_limits(probe: Probe) -> Limits:
-    """The config's limits, lowered to where padded rows are exact. Raises `ValueError` if they never are."""
-    model = probe.run.base
+def find_limits(probe: Probe) -> LengthLimits:
+    """Reads the config's limits, and lowers them until padded rows are exact. Raises `ValueError` if they never are."""
+    model = probe.model.base
     if model.config.is_encoder_decoder:
         raise ValueError(
             f"A {type(model).__name__} has an encoder, but a Batch is for a causal model. Use such a model."
         )
-    limits = Limits.of(model.config.get_text_config())
+    limits = LengthLimits.of(model.config.get_text_config())
     why = "its logits change with the padding or the other rows of a batch"
     try:
-        if probe.can_separate(15) and probe.keeps_rows_apart():
-            return _within_padded_rows(limits, probe)
-    except ModelFailed as error:
+        if probe.is_exact_unpacked(15) and probe.keeps_rows_apart():
+            return _lowered_for_padding(limits, probe)
+    except ForwardFailed as error:
         why = f"it cannot run as a causal language model on padded rows ({error})"
     raise ValueError(
         f"No batch can be exact on this {type(model).__name__}: {why}. Try another attn_implementation, or call the "
@@ -70,85 +76,91 @@ def find_limits(probe: Probe) -> Limits:
     )
 
 
-def choose_for_text(probe: Probe, limits: Limits) -> Choice:
+def choose_for_text(probe: Probe, limits: LengthLimits) -> VerifiedLayout:
+    """Returns the first candidate that passes the probe, or else one example a row."""
     trial = probe.short_trial()
-    for layout in _layouts(probe):
-        if probe.is_exact(layout, trial, training=True) and (choice := _bounded(layout, probe, limits)):
+    for layout in _candidate_layouts(probe):
+        if probe.is_exact(layout, trial, training=True) and (choice := _verify_wide_rows(layout, probe, limits)):
             return choice
     _log.warning(
         "Packed examples are not exact on this %s, so each gets a padded row of its own. Batches made with "
         "packing='none' bound the memory that this takes.",
-        type(probe.run.base).__name__,
+        type(probe.model.base).__name__,
     )
-    return Choice(SEPARATE)
+    return VerifiedLayout(UNPACKED)
 
 
-def choose_for_images(probe: Probe, text: Choice, batch: Batch) -> Choice:
-    """Only a processor can make a model's pixels, so this is tried on a row of the user's own.
+def choose_for_images(probe: Probe, text: VerifiedLayout, batch: Batch) -> VerifiedLayout:
+    """Checks that the layout for text is exact with images too.
 
-    Some models pass their keyword arguments on to the vision tower, where the text's offsets are wrong.
+    Only a processor can make a model's pixels, so the test uses a row of the user's own batch. Some models pass their
+    keyword arguments on to the vision tower, where the text's `cu_seqlens` are wrong, so it also tries without them.
     """
     trial = _image_trial(probe, batch)
-    without_offsets = tuple(key for key in text.layout.keys if key not in OFFSETS)
+    without_offsets = tuple(key for key in text.layout.keys if key not in FLASH_ATTENTION_KEYS)
     for keys in dict.fromkeys([text.layout.keys, without_offsets]):
         layout = replace(text.layout, keys=keys)
         has_axes = bool(layout.axes) == bool(probe.rope_index)
         if has_axes and probe.is_exact(layout, probe.short_trial()) and probe.is_exact(layout, trial, training=True):
             return replace(text, layout=layout)
     _log.warning("Packed images are not exact on this model, so in a batch with images each example gets its own row.")
-    return Choice(SEPARATE)
+    return VerifiedLayout(UNPACKED)
 
 
-def _within_padded_rows(limits: Limits, probe: Probe) -> Limits:
+def _lowered_for_padding(limits: LengthLimits, probe: Probe) -> LengthLimits:
     """Sparse attention can break ties by a row's width, and then even padding changes a long example."""
     most = min(_MOST_PROBED, limits.plain_length or _MOST_PROBED) - SHORT_WIDTH
-    for width in limits.doubtful_widths:
-        if (length := width + width // 2) < most and not probe.can_separate(length):
+    for width in limits.widths_to_probe:
+        if (length := width + width // 2) < most and not probe.is_exact_unpacked(length):
             return replace(limits, longest=width)
     return limits
 
 
-def _layouts(probe: Probe) -> Iterator[Layout]:
-    """In the order of their cost."""
+def _candidate_layouts(probe: Probe) -> Iterator[Layout]:
+    """Yields the layouts to try, cheapest first."""
     axes: Sequence[int | None] = (4, 3, None) if probe.rope_index else (None,)
     for rows in "packed", "joined":
-        for keys in (*OFFSETS, "seq_idx"), OFFSETS, ():
+        for keys in (*FLASH_ATTENTION_KEYS, "seq_idx"), FLASH_ATTENTION_KEYS, ():
             yield from (Layout(rows, ("position_ids", *keys), axes=count) for count in axes)
-    config = probe.run.base.config.get_text_config()
-    # There is no public name for this. Flash attention would read a block mask as indices, past its tensors' ends.
+    config = probe.model.base.config.get_text_config()
+    # There is no public name for this. Flash attention would read a 4D mask as indices, past its tensors' ends.
     if getattr(config, "_attn_implementation", None) in ("eager", "sdpa"):
         window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
-        dtype = probe.run.embedding.weight.dtype
-        masks = [BlockMask(dtype, window, by_layer=True)] * ("sliding_attention" in kinds)
-        for mask in *masks, BlockMask(dtype, None, by_layer=False):
+        dtype = probe.model.embedding.weight.dtype
+        masks = [Mask4D(dtype, window, by_layer=True)] * ("sliding_attention" in kinds)
+        for mask in *masks, Mask4D(dtype, None, by_layer=False):
             for beside in ("seq_idx",), ():
                 yield from (Layout("packed", ("position_ids", *beside), mask, count) for count in axes)
 
 
-def _bounded(layout: Layout, probe: Probe, limits: Limits) -> Choice | None:
-    """Probes rows past each width at which the model may change, up to the first that fails or costs too much."""
+def _verify_wide_rows(layout: Layout, probe: Probe, limits: LengthLimits) -> VerifiedLayout | None:
+    """Tests a row that is a little wider than each width at which the model may change.
+
+    The first width that fails, or that costs too much to test, becomes the layout's limit. If the layout fails at a
+    width that the config does not explain, the result is `None`.
+    """
     longest = None
     if layout.mask:
         longest = min((size for size in limits.windows if size != layout.mask.window), default=None)
     length = min(filter(None, (_PROBED_LENGTH, longest, limits.plain_length)))
     widest = limits.widest
-    for width in sorted({_ALWAYS_PROBED, *limits.doubtful_widths}):
+    for width in sorted({_ALWAYS_PROBED, *limits.widths_to_probe}):
         if width < SHORT_WIDTH // 2:  # the short trial has passed it
             continue
         if width > _MOST_PROBED or (widest and width + SHORT_WIDTH > widest):
-            return Choice(layout, min(width, widest or width), longest)
+            return VerifiedLayout(layout, min(width, widest or width), longest)
         if not probe.is_exact(layout, probe.wide_trial(width + SHORT_WIDTH, length)):
-            explained = width in limits.doubtful_widths and width >= SHORT_WIDTH
+            explained = width in limits.widths_to_probe and width >= SHORT_WIDTH
             holds = explained and probe.is_exact(layout, probe.wide_trial(width, length))
-            return Choice(layout, width, longest) if holds else None
-    return Choice(layout, widest, longest)
+            return VerifiedLayout(layout, width, longest) if holds else None
+    return VerifiedLayout(layout, widest, longest)
 
 
-def _image_trial(probe: Probe, batch: Batch) -> Trial:
-    """The batch's first row with images, between two examples of text that change places."""
+def _image_trial(probe: Probe, batch: Batch) -> SwapTrial:
+    """Puts the batch's first row with images between two examples of text, which then change places."""
     row = int(np.flatnonzero(batch["media_sizes"].any(axis=1))[0])
     piece = take_rows(batch, row, row + 1)
-    segments, placeholder = piece["segment_ids"], getattr(probe.run.base.config, "image_token_id", None)
+    segments, placeholder = piece["segment_ids"], getattr(probe.model.base.config, "image_token_id", None)
     pictured = segments[piece["tokens"] == placeholder]
     kept = np.isin(segments, pictured) if len(pictured) else segments > 0
     x, y = (collate([[example]]) for example in probe.examples(7, 7))
@@ -162,12 +174,12 @@ def _image_trial(probe: Probe, batch: Batch) -> Trial:
             for name in (*before, *per_token_keys(piece))
         }
 
-    return Trial(between(x, y), between(y, x))
+    return SwapTrial(between(x, y), between(y, x))
 
 
 @dataclass(frozen=True)
-class _ModelsRopeIndex:
-    """A `RopeIndex` by the method that transformers' models with three axes have in common."""
+class _GetRopeIndex:
+    """Calls `get_rope_index`, the method by which models such as Qwen2-VL compute positions with three axes."""
 
     owner: Any
 

@@ -1,4 +1,4 @@
-"""A corpus as the loader that the Trainer reads: one rank's micro-batches, epoch by epoch."""
+"""The DataLoader that the Trainer reads, which serves one rank's micro-batches epoch by epoch."""
 
 import functools
 import operator
@@ -15,15 +15,16 @@ _EPOCH_STRIDE = 2**32  # between the seeds of a run's epochs, so that no other r
 
 
 @dataclass(frozen=True)
-class Epochs:
-    """Each epoch holds every pack once, and ends in empty rows where the packs run out.
+class PackedDataset:
+    """One rank's micro-batches, indexed by `(epoch, number in the epoch)`.
 
-    A step holds the same packs however it is cut into ranks and accumulation steps.
+    Each epoch holds every pack once, and ends in empty rows where the packs run out. A step holds the same packs
+    however it is cut into ranks and accumulation steps.
 
     Attributes:
         rows: Packs in one rank's micro-batch.
         accumulation: Micro-batches in a step.
-        drop_last: Drop an epoch's last step if it is incomplete.
+        drop_last: Whether to drop an epoch's last step if it is incomplete.
     """
 
     examples: Sequence[Example]
@@ -49,13 +50,13 @@ class Epochs:
 
     @property
     def micro_batches(self) -> int:
-        """In an epoch, on each rank."""
+        """The number of micro-batches that each rank gets in an epoch."""
         if self.drop_last:
             return len(self._steps) * self.accumulation
         return -(-self._packs // (self.rows * self.world_size))
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint must agree on to be resumed."""
+        """Returns what a checkpoint must agree with in order to be resumed."""
         return {"version": 1, "drop_last": self.drop_last, "batches": self._steps.iterate().get_state()}
 
     def require_same(self, saved: Mapping[str, Any]) -> None:
@@ -86,36 +87,36 @@ class Epochs:
         )
 
 
-class _Places:
+class _EpochSampler:
     """The batch sampler. Not every Trainer tells a resumed loader its epoch, so this works that out from the step."""
 
-    def __init__(self, epochs: Epochs, step: Callable[[], int]) -> None:
-        self._epochs, self._step, self._epoch = epochs, step, -1
+    def __init__(self, dataset: PackedDataset, step: Callable[[], int]) -> None:
+        self._dataset, self._step, self._epoch = dataset, step, -1
 
     def __len__(self) -> int:
-        return self._epochs.micro_batches
+        return self._dataset.micro_batches
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
-        steps_per_epoch = -(-len(self) // self._epochs.accumulation)
+        steps_per_epoch = -(-len(self) // self._dataset.accumulation)
         self._epoch = epoch = max(self._step() // steps_per_epoch, self._epoch + 1)  # a callback may end one early
         yield from ([(epoch, index)] for index in range(len(self)))
 
 
-class Loader(torch.utils.data.DataLoader[Any]):
+class PackedDataLoader(torch.utils.data.DataLoader[Any]):
     """Workers build the Batches, and `convert` makes the model's inputs of them in this process, where the model is.
 
     Args:
         step: Gives the number of optimizer steps done so far.
-        arguments: The Trainer's.
+        arguments: The Trainer's `TrainingArguments`.
     """
 
     def __init__(
-        self, epochs: Epochs, convert: Callable[[Batch], dict[str, Any]], step: Callable[[], int], arguments: Any
+        self, packs: PackedDataset, convert: Callable[[Batch], dict[str, Any]], step: Callable[[], int], arguments: Any
     ) -> None:
-        dataset: Any = epochs
+        dataset: Any = packs
         super().__init__(
             dataset,
-            batch_sampler=_Places(epochs, step),
+            batch_sampler=_EpochSampler(packs, step),
             collate_fn=operator.itemgetter(0),
             num_workers=arguments.dataloader_num_workers,
             prefetch_factor=arguments.dataloader_prefetch_factor,

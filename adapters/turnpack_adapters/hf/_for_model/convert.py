@@ -1,4 +1,4 @@
-"""for_model: `to_hf`, in the way that one model is found to need."""
+"""`for_model`, which tests a model once and then converts each Batch to the arguments that this model needs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,19 +10,27 @@ from turnpack.batching.labels import IGNORED, unshifted_labels
 from turnpack.batching.pieces import image_keys
 from turnpack.values import Batch
 from turnpack_adapters._tensors import Device, as_batch, tensor
-from turnpack_adapters.hf._choice import Choice, choose_for_images, choose_for_text, find_limits, make_probe
-from turnpack_adapters.hf._layout import SEPARATE, Layout, example_lengths
-from turnpack_adapters.hf._probe import Loss, Probe
-from turnpack_adapters.hf._runner import Runner, Signature
+from turnpack_adapters.hf._for_model.layout_search import (
+    VerifiedLayout,
+    choose_for_images,
+    choose_for_text,
+    find_limits,
+    make_probe,
+)
+from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, example_lengths
+from turnpack_adapters.hf._for_model.probe import LossKind, Probe
+from turnpack_adapters.hf._for_model.runner import AcceptedArguments, ModelRunner
 
 
 def for_model(model: torch.nn.Module) -> Callable[..., dict[str, Any]]:
-    """A function like `to_hf`, whose result gives on `model` the loss and gradients of each example alone.
+    """Returns a function like `to_hf`, under which `model` has the same loss and gradients as on each example alone.
 
-    It runs a few thousand tokens through the model, packed and alone, and takes the cheapest layout that is exact:
-    the Batch's rows with their borders, one joined row, a block mask, or one example a row. The model's mode,
-    gradients and the random state stay as they were. Call it once the model has its final type, device and
-    attention, and on every rank if the model is sharded.
+    Use it as `model(**for_model(model)(batch)).loss`, and keep the function for the whole run.
+
+    It runs a few thousand tokens through the model, both packed and alone, and takes the cheapest layout that gives
+    the same logits. That is the Batch's rows with their borders, one joined row, a 4D attention mask, or one example
+    a row. The model's mode, its gradients and the random state stay as they were. Call it once the model has its
+    final dtype, device and attention implementation. If the model is sharded, call it on every rank.
 
     Args:
         model: A causal model of transformers, also inside PEFT, `DistributedDataParallel`, FSDP or `torch.compile`.
@@ -30,36 +38,37 @@ def for_model(model: torch.nn.Module) -> Callable[..., dict[str, Any]]:
     Raises:
         ValueError: If no layout is exact, or the model's loss is not the cross-entropy of the next token.
     """
-    run = Runner.of(model)
-    probe = make_probe(run)
+    probe = make_probe(ModelRunner.of(model))
     inputs = ExactInputs(probe)
     loss = probe.loss(inputs.text.layout)
     if loss == "other":
         raise ValueError(
-            f"The loss of this {type(run.base).__name__} is not the next token's cross-entropy alone, so it is not "
-            "that of each example alone. Turn off in its config any term that is computed over the whole batch, such "
-            "as output_router_logits, or train with with_packing, which computes the loss itself."
+            f"The loss of this {type(probe.model.base).__name__} is not the next token's cross-entropy alone, so it is "
+            "not that of each example alone. Turn off in its config any term that is computed over the whole batch, "
+            "such as output_router_logits, or train with with_packing, which computes the loss itself."
         )
-    return _Convert(inputs, loss)
+    return _Converter(inputs, loss)
 
 
 class ExactInputs:
     """Makes inputs under which one model gives each example the logits that it has alone.
 
-    Only for a model that takes images does it keep the model, to try it on the first batch that has any.
+    It keeps a reference to the model only if that takes images, in order to test it on the first batch with images.
     """
 
     def __init__(self, probe: Probe) -> None:
-        run, config = probe.run, probe.run.base.config
+        model, config = probe.model, probe.model.base.config
         self.limits = find_limits(probe)
         self.text = choose_for_text(probe, self.limits)
-        self._signature, self._vocabulary = Signature.of(run.base.forward), _vocabulary_size(run)
+        self._accepted, self._vocabulary = AcceptedArguments.of(model.base.forward), _vocabulary_size(model)
         self._probe: Probe | None = probe if config.get_text_config() is not config else None
         # The ranks of a sharded model meet their first image at different steps, so they could not probe together.
-        self._images: Choice | None = Choice(SEPARATE) if run.is_sharded or self.text.layout is SEPARATE else None
+        self._images: VerifiedLayout | None = (
+            VerifiedLayout(UNPACKED) if model.is_sharded or self.text.layout is UNPACKED else None
+        )
 
     def __call__(self, batch: Batch, device: Device, packed: bool = True) -> tuple[Batch, dict[str, Any]]:
-        """The batch in the rows that the model gets, and the model's inputs without labels."""
+        """Returns the batch rearranged into the rows that the model gets, and the model's inputs without labels."""
         self.limits.require_fit(example_lengths(batch))
         if (highest := batch["tokens"].max()) >= self._vocabulary:
             raise ValueError(
@@ -68,28 +77,30 @@ class ExactInputs:
             )
         if image_keys(batch) and self._probe is None:
             raise ValueError("The batch has images, but this model takes only text. Load the whole model.")
-        layout = self._layout(batch) if packed else SEPARATE
+        layout = self._layout(batch) if packed else UNPACKED
         arranged = layout.arrange(batch)
         rope_index = self._probe.rope_index if self._probe else None
-        return arranged, self._signature.keep(layout.inputs(arranged, device, rope_index))
+        return arranged, self._accepted.keep(layout.inputs(arranged, device, rope_index))
 
     def _layout(self, batch: Batch) -> Layout:
         if self._probe is None or not image_keys(batch):
             return self.text.for_batch(batch)
         if self._images is None and torch.utils.data.get_worker_info():  # which must not run the model
-            return SEPARATE
+            return UNPACKED
         self._images = self._images or choose_for_images(self._probe, self.text, batch)
         return self._images.for_batch(batch)
 
 
-class _Convert:
-    def __init__(self, inputs: ExactInputs, loss: Loss) -> None:
+class _Converter:
+    """The function that `for_model` returns. It adds the labels and the loss's divisor to the exact inputs."""
+
+    def __init__(self, inputs: ExactInputs, loss: LossKind) -> None:
         self._inputs, self._loss = inputs, loss
 
     def __call__(
         self, batch: Batch, device: Device = None, *, total_weight: float | None = None, packed: bool = True
     ) -> dict[str, Any]:
-        """As `to_hf`. With `packed=False`, each example gets a row of its own."""
+        """Takes the same arguments as `to_hf`. With `packed=False`, each example gets a row of its own."""
         batch = as_batch(batch)
         count = np.count_nonzero(unshifted_labels(batch, "the loss of transformers") != IGNORED)
         divisor = float(count if total_weight is None else total_weight) or 1.0
@@ -104,7 +115,7 @@ class _Convert:
         return inputs | ({"num_items_in_batch": divisor} if self._loss == "sum" else {})
 
 
-def _vocabulary_size(run: Runner) -> int:
+def _vocabulary_size(model: ModelRunner) -> int:
     """An image's placeholder may lie past the embeddings, as the model replaces it first."""
-    size = getattr(run.embedding, "num_embeddings", None) or run.base.config.get_text_config().vocab_size
-    return max(size, (getattr(run.base.config, "image_token_id", None) or 0) + 1)
+    size = getattr(model.embedding, "num_embeddings", None) or model.base.config.get_text_config().vocab_size
+    return max(size, (getattr(model.base.config, "image_token_id", None) or 0) + 1)

@@ -14,20 +14,20 @@ from turnpack.values import Batch, Ints
 from turnpack_adapters._tensors import Device, tensor, tensors
 from turnpack_adapters.hf._inputs import borders, padding
 
-OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _SLOT_KEYS = ("tokens", "targets", "loss_weights", "position_ids", "segment_ids")
 
 RopeIndex: TypeAlias = Callable[[Mapping[str, Any]], torch.Tensor]
-"""From a model's inputs with one example a row to its own `[axes, rows, width]` positions."""
+"""A function that takes a model's inputs with one example a row, and returns its `[axes, rows, width]` positions."""
 
 
 @dataclass(frozen=True)
-class BlockMask:
-    """An additive `[rows, 1, width, width]` mask, under which a token sees the earlier ones of its own example.
+class Mask4D:
+    """Makes an additive `[rows, 1, width, width]` mask, in which a token sees the earlier ones of its own example.
 
     Attributes:
         window: How many tokens a sliding layer sees.
-        by_layer: Give a dict with a mask for each type of layer, instead of one for all layers.
+        by_layer: Whether to give a dict with a mask for each type of layer, instead of one for all layers.
     """
 
     dtype: torch.dtype
@@ -49,25 +49,26 @@ class Layout:
     """One way to hand a Batch to a model. Every layout keeps the examples in their order, row by row.
 
     Attributes:
-        rows: Keep the Batch's rows, join them into one, or give each example a row of its own.
-        keys: Which of `to_hf`'s borders to pass.
+        rows: Whether to keep the Batch's rows, join them into one, or give each example a row of its own.
+        keys: Which of `position_ids`, `seq_idx` and flash attention's arguments to pass.
         mask: The attention mask to pass beside them, if any.
-        axes: For models whose positions have three axes, 3, or 4 if the text's positions come first.
+        axes: The length of the first axis of `position_ids`, for models with multimodal RoPE. It is 3, or 4 if the
+            text's positions come first.
     """
 
-    rows: Literal["packed", "joined", "separate"]
+    rows: Literal["packed", "joined", "unpacked"]
     keys: tuple[str, ...] = ()
-    mask: BlockMask | None = None
+    mask: Mask4D | None = None
     axes: int | None = None
 
     def arrange(self, batch: Batch) -> Batch:
-        return batch if self.rows == "packed" else joined(batch) if self.rows == "joined" else separated(batch)
+        return batch if self.rows == "packed" else joined(batch) if self.rows == "joined" else unpacked(batch)
 
     def inputs(self, batch: Batch, device: Device, rope_index: RopeIndex | None = None) -> dict[str, Any]:
-        """All that the model needs for its logits, given what `arrange` has made."""
+        """Returns the model's arguments, without labels, for a batch that has been through `arrange`."""
         inputs: dict[str, Any] = tensors({"input_ids": batch["tokens"], **processor_arrays(batch)}, device)
         inputs["use_cache"] = False  # with a cache, a model does not look for borders in the positions
-        if self.rows == "separate":
+        if self.rows == "unpacked":
             return inputs | padding(batch, device)
         inputs |= {name: value for name, value in borders(batch, device).items() if name in self.keys}
         if self.mask:
@@ -77,7 +78,7 @@ class Layout:
         return inputs
 
 
-SEPARATE = Layout("separate")
+UNPACKED = Layout("unpacked")
 
 
 def example_lengths(batch: Batch) -> Ints:
@@ -85,15 +86,15 @@ def example_lengths(batch: Batch) -> Ints:
 
 
 def joined(batch: Batch) -> Batch:
-    """All rows end to end, with their padding."""
+    """Lays all rows end to end in one row, with their padding."""
     segments = batch["segment_ids"]
     numbered = np.zeros_like(segments)
     numbered[segments > 0] = _example_numbers(batch) + 1
     return batch | {name: array.reshape(1, -1) for name, array in _slots(batch | {"segment_ids": numbered}).items()}
 
 
-def separated(batch: Batch) -> Batch:
-    """One example a row, as wide as the longest. The images' arrays stay as they are, as their order does."""
+def unpacked(batch: Batch) -> Batch:
+    """Gives each example a row of its own. The images' arrays need no change, because the order stays the same."""
     filled = batch["segment_ids"] > 0
     if batch["segment_ids"].max() < 2:
         return batch
@@ -119,10 +120,10 @@ def _example_numbers(batch: Batch) -> Ints:
 
 
 def _positions_by_axis(batch: Batch, rope_index: RopeIndex | None) -> Ints:
-    """`[4, rows, width]`: the text's positions, then those that the model gives each example alone."""
+    """Returns `[4, rows, width]`: the text's positions, then those that the model gives each example alone."""
     positions = np.repeat(batch["position_ids"][None], 4, axis=0)
     if rope_index and processor_arrays(batch):
-        alone = separated(batch)
-        own = rope_index(SEPARATE.inputs(alone, None)).numpy()
+        alone = unpacked(batch)
+        own = rope_index(UNPACKED.inputs(alone, None)).numpy()
         positions[-len(own) :, batch["segment_ids"] > 0] = own[:, alone["segment_ids"] > 0]
     return positions

@@ -1,4 +1,4 @@
-"""Records in each checkpoint which data it was trained on, and refuses to resume it on other data."""
+"""A callback that records in each checkpoint which data it was trained on, and refuses other data on resuming."""
 
 from typing import Any
 
@@ -14,17 +14,17 @@ class PackedData(TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {"data": self.data}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
-        epochs, name = train_dataloader.dataset, type(self).__name__
+        dataset, name = train_dataloader.dataset, type(self).__name__
         if state.global_step and not args.ignore_data_skip:
             try:
                 if name not in state.stateful_callbacks:
                     raise ValueError("It was not made by with_packing.")
-                epochs.require_same(state.stateful_callbacks[name]["attributes"]["data"])
+                dataset.require_same(state.stateful_callbacks[name]["attributes"]["data"])
             except ValueError as error:
                 raise ValueError(
                     f"The checkpoint of step {state.global_step} cannot be resumed on this data. {error} Use the "
                     "earlier data, seq_len, seed and total batch size, or set ignore_data_skip=True to begin an epoch "
                     "of this data."
                 ) from None
-        self.data = epochs.state()
+        self.data = dataset.state()
         state.stateful_callbacks[name] = self.state()

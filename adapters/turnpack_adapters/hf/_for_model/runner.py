@@ -1,4 +1,4 @@
-"""Runs a user's model on trial inputs, and leaves no trace of that."""
+"""Runs a user's model on test inputs, without changing the model or the random state."""
 
 import contextlib
 import inspect
@@ -17,18 +17,18 @@ _NEAR_ZERO = 1e-3
 _SMALL_BUFFER = 2**20
 
 
-class ModelFailed(Exception):
-    """The model raised on a trial input."""
+class ForwardFailed(Exception):
+    """The model raised an error on a test input."""
 
 
 @dataclass(frozen=True)
-class Signature:
-    """The keyword arguments that a function takes; `None` if it takes any."""
+class AcceptedArguments:
+    """The names of the keyword arguments that a function takes, or `None` if it takes any."""
 
     names: frozenset[str] | None
 
     @classmethod
-    def of(cls, function: Any) -> "Signature":
+    def of(cls, function: Any) -> "AcceptedArguments":
         parameters = inspect.signature(function).parameters.values()
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         return cls(None if takes_any else frozenset(parameter.name for parameter in parameters))
@@ -38,11 +38,11 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Runner:
-    """A model inside whatever wraps it.
+class ModelRunner:
+    """Calls a model of transformers through its wrappers, such as PEFT's and FSDP's.
 
     Attributes:
-        module: What is called. It has the adapters and the sharding, but not `DistributedDataParallel`, whose
+        module: The module to call. It has the adapters and the sharding, but not `DistributedDataParallel`, whose
             forward pass would wait for the other ranks.
         base: The model of transformers inside it.
     """
@@ -51,7 +51,7 @@ class Runner:
     base: Any
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Runner":
+    def of(cls, model: nn.Module) -> "ModelRunner":
         from transformers import PreTrainedModel
 
         modules = list(model.modules()) if isinstance(model, nn.Module) else []
@@ -79,33 +79,33 @@ class Runner:
         return any(hasattr(p, "ds_id") or (tensors and isinstance(p, tensors.DTensor)) for p in self.base.parameters())
 
     def __call__(self, inputs: Mapping[str, Any], *, training: bool = False) -> Any:
-        """The model's output, with the same dropout each time. Raises `ModelFailed` if the model raises."""
-        arguments = Signature.of(self.base.forward).keep(inputs)
-        with _untouched(self.module, self.device, training), warnings.catch_warnings(action="ignore"):
+        """Runs the model, with the same dropout each time. Raises `ForwardFailed` if the model raises."""
+        arguments = AcceptedArguments.of(self.base.forward).keep(inputs)
+        with _without_side_effects(self.module, self.device, training), warnings.catch_warnings(action="ignore"):
             try:
                 if self.is_sharded:
                     return self.module(**arguments)
                 # transformers ties weights by sharing one Parameter, and every holder of it gets the substitute.
-                return torch.func.functional_call(self.module, self._substitutes(), kwargs=arguments)
+                return torch.func.functional_call(self.module, self._substitute_tensors(), kwargs=arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # a model is other people's code, and may raise anything
                 if reset := getattr(self.module, "reset_iter_state", None):  # FSDP must be told that the pass has ended
                     reset()
-                raise ModelFailed(f"{type(error).__name__}: {str(error).strip():.200}") from error
+                raise ForwardFailed(f"{type(error).__name__}: {str(error).strip():.200}") from error
 
-    def agreed(self, verdict: bool) -> bool:
-        """The ranks of a sharded model must go on to the same trial, whatever each has measured."""
+    def all_ranks_agree(self, verdict: bool) -> bool:
+        """Whether every rank of a sharded model has this verdict. They must all go on to the same next test."""
         if not (self.is_sharded and torch.distributed.is_initialized()):
             return verdict
         votes = torch.tensor(int(verdict), device=self.device)
         torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN)
         return bool(votes)
 
-    def _substitutes(self) -> dict[str, torch.Tensor]:
-        """Copies of the buffers that a pass may update, and noise for the parameters that begin near zero.
+    def _substitute_tensors(self) -> dict[str, torch.Tensor]:
+        """Returns copies of the buffers that a pass may update, and noise for the parameters that start near zero.
 
-        A closed gate would hide a leak that training goes on to open.
+        A gate that starts at zero would hide a leak between examples until training opens it.
         """
         buffers = {name: b.clone() for name, b in self.module.named_buffers() if b.numel() < _SMALL_BUFFER}
         return buffers | {
@@ -126,8 +126,8 @@ def _is_near_zero(parameter: nn.Parameter) -> bool:
 
 
 @contextlib.contextmanager
-def _untouched(module: nn.Module, device: torch.device, training: bool) -> Iterator[None]:
-    """In this mode, without gradients or compiling, under a fixed seed. Puts the modes and random states back."""
+def _without_side_effects(module: nn.Module, device: torch.device, training: bool) -> Iterator[None]:
+    """Sets the mode and a fixed seed, turns off gradients and compiling, and restores all of it afterwards."""
     modes = {inner: inner.training for inner in module.modules()}
     states = random.getstate(), np.random.get_state()
     devices = {p.device for p in module.parameters() if p.device.type == device.type != "cpu"}

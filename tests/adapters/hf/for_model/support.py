@@ -1,0 +1,31 @@
+"""Examples and checks that the tests of `for_model` share."""
+
+import transformers
+
+import turnpack
+from tests.adapters.samples import examples, loss_one_by_one
+from tests.support.architectures import assert_same, outcome
+from turnpack_adapters.hf import for_model
+
+SOME = examples([5, 30, 2, 9, 41, 13, 7, 3, 22])
+BATCH = turnpack.batches(SOME, seq_len=48, global_batch_size=4, align=2)[0]
+PACKED = ["llama", "mistral", "gemma3_text", "gpt2", "gpt_oss", "opt", "falcon", "mixtral", "llama4_text", "mpt"]
+APART = ["bloom", "jamba", "lfm2"]
+OWN = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "lfm2": {"full_attn_idxs": [1]},
+}
+LATEST = int(transformers.__version__.split(".")[0]) >= 5
+
+
+def exact_inputs(model, some=SOME, batch=BATCH, wrapped=None):
+    """The inputs, once they are seen to give the loss and gradients of each example alone."""
+    wrapped = model if wrapped is None else wrapped
+    inputs = for_model(wrapped)(batch)
+    expected = outcome(model, loss_one_by_one(model, some))
+    assert_same(outcome(model, wrapped(**inputs).loss), expected)
+    return inputs
+
+
+def is_packed(inputs, batch=BATCH):
+    return inputs["input_ids"].numel() == batch["tokens"].size

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["Trainer", "SFTTrainer"])
+def base(request):
+    return request.param
