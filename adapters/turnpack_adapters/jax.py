@@ -1,16 +1,18 @@
 """Batches as JAX arrays, on one device or across hosts."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnpack.batching.collate import MEDIA_SIZES
+from turnpack.batching.dataset import Batches, loader_of
 from turnpack.batching.labels import trained
 from turnpack.batching.media import pad_media
-from turnpack.batching.pieces import image_keys
+from turnpack.batching.slicing import image_keys
+from turnpack.keys import MEDIA_SIZES
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
 
@@ -18,9 +20,6 @@ with needs("turnpack[jax]"):
     import jax
     import jax.numpy as jnp
     from jax.sharding import NamedSharding, PartitionSpec, Sharding
-
-if TYPE_CHECKING:
-    from turnpack import Batches
 
 __all__ = ["attention_mask", "host_batches", "to_jax", "to_maxtext"]
 
@@ -59,7 +58,7 @@ def to_jax(
     return {name: _global(array, layouts.get(name, sharding)) for name, array in batch.items()}
 
 
-def host_batches(batches: "Batches", sharding: NamedSharding) -> "Batches":
+def host_batches(batches: Batches, sharding: NamedSharding) -> Batches:
     """The same run, building only the rows that this host's devices hold under `sharding`.
 
     Args:
@@ -67,7 +66,8 @@ def host_batches(batches: "Batches", sharding: NamedSharding) -> "Batches":
         sharding: What `to_jax` will be given.
     """
     own, parts = _row_parts(sharding)
-    schedule, rows = batches._schedule, len(batches._own_rows)
+    loader = loader_of(batches)
+    schedule, rows = loader.schedule, len(loader.own_rows)
     if rows * schedule.samples_per_row != schedule.global_batch_size:
         raise ValueError("host_batches chooses this host's rows itself. Give it batches without rank and world_size.")
     if rows % parts:
@@ -75,7 +75,8 @@ def host_batches(batches: "Batches", sharding: NamedSharding) -> "Batches":
     if schedule.width is None and len(own) < parts:
         raise ValueError("Hosts must agree on the width. Use packing='offline', or 'none' without pad_to_longest.")
     each = rows // parts
-    return batches._for_rows([part * each + row for part in own for row in range(each)])
+    chosen = tuple(part * each + row for part in own for row in range(each))
+    return Batches(dataclasses.replace(loader, chosen_rows=chosen))
 
 
 def attention_mask(segment_ids: jax.Array) -> jax.Array:

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from turnpack.batching.collate import collate
-from turnpack.batching.pieces import micro_batches
-from turnpack.batching.plan import alignment, plan_packs
+from turnpack.batching.plan.packs import alignment, plan_packs
+from turnpack.batching.slicing import micro_batches
 from turnpack.compose import chain
 from turnpack.errors import DataError, TemplateError
 from turnpack.values import Batch, Conversation, Example, Message, Origin
@@ -15,7 +15,8 @@ _HOMES = {
     "batching.dataset": ("Batches", "batches"),
     "chat.format": ("ChatFormat",),
     "chat.transforms": ("Mask", "Render", "Tokenize", "Truncate", "encode"),
-    "corpus.choose": ("mix", "split"),
+    "corpus.mix": ("mix",),
+    "corpus.split": ("split",),
     "corpus.corpus": ("Corpus",),
     "corpus.build.prepare": ("prepare",),
     "rows.normalize": ("Normalize",),
@@ -27,8 +28,9 @@ if TYPE_CHECKING:
     from turnpack.chat.format import ChatFormat
     from turnpack.chat.transforms import Mask, Render, Tokenize, Truncate, encode
     from turnpack.corpus.build.prepare import prepare
-    from turnpack.corpus.choose import mix, split
     from turnpack.corpus.corpus import Corpus
+    from turnpack.corpus.mix import mix
+    from turnpack.corpus.split import split
     from turnpack.rows.normalize import Normalize
     from turnpack.rows.source import source
 else:

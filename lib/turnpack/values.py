@@ -14,15 +14,8 @@ Floats: TypeAlias = NDArray[np.floating[Any]]
 Batch: TypeAlias = dict[str, NDArray[Any]]
 """One optimizer step on one rank, as `[rows, width]` arrays that are already shifted.
 
-| Key            | dtype   | Meaning                   | On padding |
-|----------------|---------|---------------------------|------------|
-| `tokens`       | int32   | inputs                    | pad id     |
-| `targets`      | int32   | the next token            | pad id     |
-| `loss_weights` | float32 | weight of that prediction | 0          |
-| `position_ids` | int32   | from 0 in each example    | 0          |
-| `segment_ids`  | int32   | 1, 2, ... within a row    | 0          |
-
-A mixture adds `source_ids` (-1 on padding). Images add the processor's arrays and `media_sizes`.
+`tokens` are the inputs, `targets` the next tokens and `loss_weights` the weights of those predictions. `position_ids`
+count from 0 in each example, and `segment_ids` number a row's examples from 1. `turnpack/keys.py` declares every key.
 """
 
 Picture: TypeAlias = str | bytes
@@ -203,7 +196,7 @@ def _token_ids(given: Any) -> NDArray[np.int32]:
     return ids.astype(np.int32)
 
 
-class Bare:
+class ExampleArrays:
     """The arrays of an Example without images, which is all that a batch needs and far quicker to make."""
 
     __slots__ = ("tokens", "weights")

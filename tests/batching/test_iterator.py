@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.examples import numbered, order_of, random_examples
 from turnpack import Corpus, DataError, batches
-from turnpack.batching import dataset
+from turnpack.batching import loader
 
 EXAMPLES = random_examples(53)
 
@@ -86,7 +86,7 @@ def test_a_state_refuses_another_lazy_chain():
 
 def test_a_state_notices_that_grains_order_has_changed(monkeypatch):
     state = state_after(1, run())
-    monkeypatch.setattr(dataset, "shuffled", lambda place, size, seed: place % size)
+    monkeypatch.setattr(loader, "shuffled", lambda place, size, seed: place % size)
     with pytest.raises(ValueError, match="Grain's shuffle has changed"):
         run().iterate(state)
 

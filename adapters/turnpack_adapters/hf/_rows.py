@@ -6,7 +6,7 @@ from typing import Any
 
 import turnpack
 from turnpack.batching.collate import lay_out
-from turnpack.values import Bare, Example
+from turnpack.values import Example, ExampleArrays
 from turnpack_adapters.hf._inputs import to_hf
 
 
@@ -14,7 +14,7 @@ from turnpack_adapters.hf._inputs import to_hf
 class _Row:
     """Not a dict, as the Trainer strips from those the keys that the model's signature lacks."""
 
-    examples: Sequence[Example | Bare]
+    examples: Sequence[Example | ExampleArrays]
     seq_len: int
     pad_id: int
 
@@ -37,14 +37,16 @@ class PackedRows:
         return len(self._run)
 
     def __getitem__(self, index: int) -> _Row:
-        run = self._run
-        examples = [example for example in run._supply._read(run._rows(index)[0]) if example is not None]
-        return _Row(examples, run._schedule.seq_len, run._pad_id)
+        from turnpack.batching.dataset import loader_of  # brings in Grain, which `to_hf` does not need
+
+        loader = loader_of(self._run)
+        examples = [example for example in loader.table.read(loader.rows(index)[0]) if example is not None]
+        return _Row(examples, loader.schedule.seq_len, loader.pad_id)
 
 
 def collate_rows(rows: Sequence[_Row]) -> dict[str, Any]:
     """The Trainer's `data_collator` for `PackedRows`."""
-    batch = lay_out([row.examples for row in rows], rows[0].seq_len, rows[0].pad_id, align=1)
+    batch = lay_out([row.examples for row in rows], rows[0].seq_len, rows[0].pad_id, 1, {})
     inputs = to_hf(batch)
     del inputs["num_items_in_batch"]  # the Trainer counts over all ranks and accumulation steps
     return inputs

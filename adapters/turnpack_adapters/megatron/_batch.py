@@ -9,7 +9,7 @@ import torch
 
 from turnpack.batching.media import processor_arrays
 from turnpack.batching.offsets import Offsets, dense_offsets, filled, gapped_offsets, require_unpacked
-from turnpack.batching.pieces import image_keys
+from turnpack.batching.slicing import image_keys
 from turnpack.errors import require_choice, require_count
 from turnpack.values import Batch, Ints
 from turnpack_adapters._extras import needs

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from turnpack.batching.collate import collate
-from turnpack.batching.plan import alignment
+from turnpack.batching.plan.packs import alignment
 from turnpack.batching.schedule import Packing
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs

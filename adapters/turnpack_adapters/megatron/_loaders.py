@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnpack import Batch, Batches
+from turnpack.batching.dataset import loader_of
 from turnpack_adapters.megatron._batch import to_megatron
 from turnpack_adapters.megatron._bridge_run import require_packed_reader
 
@@ -68,8 +69,10 @@ class Samples:
         return self.count
 
     def __getitem__(self, place: int) -> list[int]:
-        return self.batches._sample(range(self.count)[place])
+        loader = loader_of(self.batches)
+        step, slot = divmod(range(self.count)[place], loader.schedule.global_batch_size)
+        return loader.samples(step, range(slot, slot + 1))[0]
 
     def collate_fn(self, samples: Sequence[list[int]]) -> dict[str, Any]:
         rows = [[index for sample in samples for index in sample]] if self.in_one_row else samples
-        return self.layout.inputs(self.batches._batch(rows))
+        return self.layout.inputs(loader_of(self.batches).batch(rows))

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, get_args
 
 import turnpack
-from turnpack.batching.plan import require_geometry
+from turnpack.batching.plan.packs import require_geometry
 from turnpack.batching.schedule import Packing
 from turnpack.errors import DataError, require_choice
 

@@ -1,6 +1,6 @@
 """Rows of Examples to a Batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,8 @@ from numpy.typing import NDArray
 
 from turnpack.batching.pictures import pixels_of
 from turnpack.errors import require_count
-from turnpack.values import Bare, Batch, Example, Ints, Pixels
-
-MEDIA_SIZES = "media_sizes"
-"""int32 `[rows, arrays]`: how much of each processor array's first axis a row owns, the arrays by name."""
+from turnpack.keys import BATCH_KEYS, MEDIA_SIZES
+from turnpack.values import Batch, Example, ExampleArrays, Ints, Pixels
 
 
 def collate(rows: Sequence[Sequence[Example]], *, seq_len: int | None = None, pad_id: int = 0, align: int = 1) -> Batch:
@@ -30,11 +28,20 @@ def collate(rows: Sequence[Sequence[Example]], *, seq_len: int | None = None, pa
     require_count("align", align)
     if seq_len is not None:
         require_count("seq_len", seq_len)
-    return lay_out(rows, None if seq_len is None else int(seq_len), pad_id, int(align))
+    return lay_out(rows, None if seq_len is None else int(seq_len), pad_id, int(align), {})
 
 
-def lay_out(rows: Sequence[Sequence[Example | Bare]], width: int | None, pad_id: int, align: int) -> Batch:
-    """`collate`, in a few operations on whole arrays: each example costs little more than its copy."""
+def lay_out(
+    rows: Sequence[Sequence[Example | ExampleArrays]],
+    width: int | None,
+    pad_id: int,
+    align: int,
+    per_example: Mapping[str, Ints],
+) -> Batch:
+    """`collate`, in a few operations on whole arrays, so that each example costs little more than its copy.
+
+    `per_example` has further Batch keys, each with one value for every example, which fills that example's slots.
+    """
     examples = [example for row in rows for example in row]
     counts = np.array([len(row) for row in rows], np.intp)
     lengths = np.array([len(example.tokens) for example in examples], np.intp)
@@ -57,15 +64,19 @@ def lay_out(rows: Sequence[Sequence[Example | Bare]], width: int | None, pad_id:
     # The lengths of padding, of an example, of padding, and so on through all rows.
     stretches = np.diff(np.stack([starts, starts + lengths], 1).ravel(), prepend=0, append=len(rows) * width)
 
-    def spread(values: Ints) -> NDArray[np.int32]:
+    def padding(name: str, size: int) -> NDArray[Any]:
+        key = BATCH_KEYS[name]
+        return np.full(size, pad_id if key.padding == "pad id" else key.padding, key.dtype)
+
+    def spread(name: str, values: Ints) -> NDArray[Any]:
         """One value for each example, on all its slots."""
-        levels = np.zeros(len(stretches), np.int32)
+        levels = padding(name, len(stretches))
         levels[1::2] = values
         return np.repeat(levels, stretches)
 
-    segments = spread(np.arange(len(examples)) - firsts[owners] + 1)
+    segments = spread("segment_ids", np.arange(len(examples)) - firsts[owners] + 1)
     filled = segments > 0
-    tokens, weights = np.full(len(filled), pad_id, np.int32), np.zeros(len(filled), np.float32)
+    tokens, weights = padding("tokens", len(filled)), padding("loss_weights", len(filled))
     if examples:
         tokens[filled] = np.concatenate([example.tokens for example in examples])
         weights[filled] = np.concatenate([example.weights for example in examples])
@@ -76,8 +87,9 @@ def lay_out(rows: Sequence[Sequence[Example | Bare]], width: int | None, pad_id:
         "tokens": tokens,
         "targets": targets,
         "loss_weights": np.roll(weights, -1),
-        "position_ids": (np.arange(len(filled), dtype=np.int32) - spread(starts)) * filled,
+        "position_ids": (np.arange(len(filled), dtype=np.int32) - spread("position_ids", starts)) * filled,
         "segment_ids": segments,
+        **{name: spread(name, values) for name, values in per_example.items()},
     }
     batch = {name: array.reshape(shape) for name, array in flat.items()}
     pixels = [

@@ -5,27 +5,17 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any
 
 import grain
 
+from turnpack.batching.loader import Loader
 from turnpack.batching.processes import Pool
 from turnpack.errors import require_count
 from turnpack.values import Batch
 
 STATE_VERSION = 1
 _AHEAD = 2  # batches for each worker
-
-
-class Run(Protocol):
-    def _identity(self) -> dict[str, Any]:
-        """All that a state belongs to."""
-
-    def _position(self, step: int) -> int:
-        """Samples handed out before this step."""
-
-    def _from(self, position: int) -> tuple[range, Callable[[int], Batch]]:
-        """The steps from the one that holds this sample on, and what builds them without the earlier samples."""
 
 
 class BatchIterator(grain.DatasetIterator):
@@ -38,11 +28,11 @@ class BatchIterator(grain.DatasetIterator):
     step: int
     _end: int
 
-    def __init__(self, run: Run, workers: int) -> None:
+    def __init__(self, loader: Loader, workers: int) -> None:
         super().__init__()
         require_count("workers", workers, 0)
-        self._run, self._workers, self._open = run, int(workers), True
-        self._ahead: _Ahead | None = None
+        self._loader, self._workers, self._open = loader, int(workers), True
+        self._ahead: _Prefetched | None = None
         self._seek(0)
 
     def __next__(self) -> Batch:
@@ -57,12 +47,12 @@ class BatchIterator(grain.DatasetIterator):
             self._stop()  # a failed step is tried again by the next call, never passed over
             raise
         self.step += 1
-        self._position = self._run._position(self.step)
+        self._position = self._loader.position(self.step)
         return batch
 
     def get_state(self) -> dict[str, Any]:
         """A small JSON value, the same on every rank."""
-        return {"version": STATE_VERSION, "position": self._position, **self._run._identity()}
+        return {"version": STATE_VERSION, "position": self._position, **self._loader.identity()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes to a saved position. Raises `ValueError` if it was saved for other data or settings."""
@@ -79,13 +69,13 @@ class BatchIterator(grain.DatasetIterator):
                 "release saved it, upgrade turnpack. If they are your own, keep them beside the state."
             )
         require_count("The state's position", state["position"], 0)
-        if differences := _differences(state, self._run._identity()):
+        if differences := _differences(state, self._loader.identity()):
             raise ValueError(f"This state belongs to another run: {'; '.join(differences)}.")
         self._seek(int(state["position"]))
 
     def start_prefetch(self) -> None:
         if self._open and self._workers and self._ahead is None and self.step < self._end:
-            self._ahead = _Ahead(self._build, range(self.step, self._end), self._workers)
+            self._ahead = _Prefetched(self._build, range(self.step, self._end), self._workers)
 
     def close(self) -> None:
         self._open = False
@@ -94,8 +84,8 @@ class BatchIterator(grain.DatasetIterator):
 
     def _seek(self, position: int) -> None:
         self._stop()
-        steps, self._build = self._run._from(position)
-        self._position, self.step, self._end = position, steps.start, steps.stop
+        self.step, self._build = self._loader.resumed(position)
+        self._position, self._end = position, self._loader.steps
 
     def _stop(self) -> None:
         if self._ahead is not None:
@@ -103,7 +93,7 @@ class BatchIterator(grain.DatasetIterator):
         self._ahead = None
 
 
-class _Ahead:
+class _Prefetched:
     """Batches that workers build before they are asked for. The workers end with this object at the latest."""
 
     def __init__(self, build: Callable[[int], Batch], steps: range, workers: int) -> None:

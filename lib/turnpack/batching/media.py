@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import DTypeLike
 
-from turnpack.batching.collate import MEDIA_SIZES
-from turnpack.batching.pieces import ROW_KEYS, image_keys
+from turnpack.batching.slicing import image_keys
+from turnpack.keys import BATCH_KEYS, MEDIA_SIZES
 from turnpack.values import Batch
 
 
 def processor_arrays(batch: Batch) -> Batch:
     """The arrays that a vision-language model takes under the processor's own names."""
-    return {name: array for name, array in batch.items() if name not in ROW_KEYS}
+    return {name: array for name, array in batch.items() if name not in BATCH_KEYS}
 
 
 def pad_media(batch: Batch, shapes: Mapping[str, tuple[tuple[int, ...], DTypeLike]]) -> Batch:

@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-from turnpack.batching.plan import require_geometry
+from turnpack.batching.plan.packs import require_geometry
 from turnpack.errors import require_choice, require_count
 
 Packing: TypeAlias = Literal["none", "in_batch", "offline"]
@@ -81,8 +81,7 @@ class Schedule:
         total = self.samples or (self.epochs and self.epochs * per_epoch)
         return total - total % self.global_batch_size if total and self.drop_remainder else total
 
-    def step_places(self, step: int) -> range:
-        return range(step * self.global_batch_size, (step + 1) * self.global_batch_size)
-
-    def rank_places(self, step: int) -> range:
-        return self.step_places(step)[self.rank * self.share : (self.rank + 1) * self.share]
+    @property
+    def rank_slots(self) -> range:
+        """Which samples of each step are this rank's."""
+        return range(self.rank * self.share, (self.rank + 1) * self.share)

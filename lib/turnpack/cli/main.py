@@ -141,13 +141,14 @@ def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> Non
     import turnpack
     from turnpack.chat.format import internals_of
     from turnpack.corpus import export
+    from turnpack.corpus.corpus import selection_of
     from turnpack.corpus.storage import manifest
 
     data, chat = take_data(options), take_format(options)
     if isinstance(data, str) and Path(data, manifest.NAME).expanduser().is_file():
         refuse_preparing(data, allowed=("model", "trust_remote_code", "seq_len", "out", "pad_seq_to_mult"))
         corpus = turnpack.Corpus.open(data)
-        if corpus._vocabulary != internals_of(chat).encoder.vocabulary_digest:
+        if selection_of(corpus).vocabulary != internals_of(chat).encoder.vocabulary_digest:
             raise ValueError(f"{data} was prepared with another vocabulary. Give the --model that it was made with.")
     else:
         corpus = turnpack.prepare(data, chat, max_len=seq_len, **options)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from turnpack.batching.plan import plan_packs
+from turnpack.batching.plan.packs import plan_packs
 from turnpack.chat.cut import Overlong, cut
 from turnpack.chat.format import ChatFormat
 from turnpack.corpus.build.prepare import prepare

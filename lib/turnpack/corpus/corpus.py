@@ -5,53 +5,31 @@ import json
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 import xxhash
 
-from turnpack.batching.supply import checked, origin_of
+from turnpack.batching.table import Tabulated, checked, origin_of, table_of
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.vision import Vision
 from turnpack.corpus.build.workers import progress
 from turnpack.corpus.report import Count, Report, combined, measured
+from turnpack.corpus.selection import Selection
 from turnpack.corpus.shard import Details, Piece, Shard, checksum, make_shard
 from turnpack.corpus.storage.manifest import Manifest, read_manifest
 from turnpack.corpus.storage.shard_file import Mapped
 from turnpack.errors import DataError, require_count
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER, is_instance
-from turnpack.values import Bare, Example, Floats, Ints, Pixels, element_of
+from turnpack.values import Example, Ints, Pixels, element_of
 
 _log = logging.getLogger("turnpack")
 
 
-class Corpus(Sequence[Example]):
-    """A sequence of Examples. Made by `prepare`, `Corpus.open`, `Corpus.from_examples`, `split` and `mix`.
-
-    Attributes:
-        fingerprint: The same for the same examples, tokenizer, template and settings, in any process.
-        pad_id: The tokenizer's pad token, if it is known.
-        sources: For a mixture, the name that each of `source_ids` stands for.
-    """
-
-    def __init__(
-        self,
-        shards: Sequence[tuple[int, Callable[[], Shard]]],
-        accounts: Report,
-        fingerprint: str,
-        pad_id: int | None,
-        vocabulary: str | None,
-        picks: Ints | None = None,
-        source_ids: Ints | None = None,
-        sources: tuple[str, ...] = (),
-    ) -> None:
-        """`shards` has each one's size and a function that gives it; `picks` chooses among their examples."""
-        self.fingerprint, self.pad_id, self.sources = fingerprint, pad_id, sources
-        self._shards, self._accounts, self._vocabulary = tuple(shards), accounts, vocabulary
-        self._starts = np.cumsum([0, *(size for size, _ in shards)])
-        self._picks, self._source_ids = picks, source_ids
+class Corpus(Tabulated[Selection]):
+    """A sequence of Examples. Made by `prepare`, `Corpus.open`, `Corpus.from_examples`, `split` and `mix`."""
 
     @staticmethod
     def open(folder: str | os.PathLike[str], *, chat: ChatFormat | None = None) -> "Corpus":
@@ -86,22 +64,35 @@ class Corpus(Sequence[Example]):
                 pixels = example.media.load if example.media else pixels
         shard = make_shard(pieces, pixels)
         accounts = combined([Report(len(pieces)), *reports])
-        return announced(Corpus([(len(shard), shard)], accounts, fingerprint_of([shard]), pad_id, None))
+        return announced(Corpus(Selection([(len(shard), shard)], accounts, fingerprint_of([shard]), pad_id, None)))
 
-    @functools.cached_property
+    @property
+    def fingerprint(self) -> str:
+        """A hash that is the same for the same examples, tokenizer, template and settings, in any process."""
+        return self._table.fingerprint
+
+    @property
+    def pad_id(self) -> int | None:
+        """The tokenizer's pad token, if it is known."""
+        return self._table.pad_id
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """For a mixture, the name that each of a Batch's `source_ids` stands for."""
+        return self._table.sources
+
+    @property
     def lengths(self) -> Ints:
         """The number of tokens in each example."""
-        lengths = self._column(lambda shard: np.diff(shard.offsets).astype(np.int32))
-        lengths.flags.writeable = False
-        return lengths
+        return self._table.lengths
 
     @functools.cached_property
     def report(self) -> Report:
         """What became of the rows, and the sizes of the examples."""
-        return measured(self._accounts, self.lengths, self._column(lambda shard: shard.trained))
+        return measured(self._table.accounts, self.lengths, self._table.column(lambda shard: shard.trained))
 
     def __len__(self) -> int:
-        return int(self._starts[-1]) if self._picks is None else len(self._picks)
+        return len(self._table)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -111,55 +102,20 @@ class Corpus(Sequence[Example]):
 
     def __getitem__(self, index: int | slice) -> "Example | Corpus":
         if isinstance(index, slice):
-            return self._select(np.arange(len(self))[index])
+            return Corpus(self._table.select(np.arange(len(self))[index]))
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no example {index} in a corpus of {len(self)}.")
-        ((shard, inner),) = self._located([operator.index(index) % len(self)])
-        source = None if self._source_ids is None else self.sources[self._source_ids[index]]
-        return shard.example(inner, source)
+        return self._table[operator.index(index) % len(self)]
 
     def __repr__(self) -> str:
         return f"Corpus({len(self):,} examples, fingerprint={self.fingerprint!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("lengths", "report")}
 
-    def _read(self, indices: Sequence[int]) -> Sequence[Example | Bare]:
-        return [
-            shard.example(inner) if shard.pictured else shard.bare(inner) for shard, inner in self._located(indices)
-        ]
-
-    def _weight_sums(self, indices: Sequence[int]) -> Floats:
-        return np.array([shard.weight_sums[inner] for shard, inner in self._located(indices)])
-
-    def _blend(self) -> tuple[Ints, Ints] | None:
-        return None if self._source_ids is None or self._picks is None else (self._source_ids, self._picks)
-
-    def _located(self, indices: Sequence[int]) -> Iterator[tuple[Shard, int]]:
-        places: Ints = np.asarray(indices, np.int64)
-        places = places if self._picks is None else self._picks[places]
-        numbers = np.searchsorted(self._starts, places, "right") - 1
-        touched = {number: self._shards[number][1]() for number in set(numbers.tolist())}
-        shards = map(touched.__getitem__, numbers.tolist())
-        return zip(shards, (places - self._starts[numbers]).tolist(), strict=True)
-
-    def _column(self, of: Callable[[Shard], Any]) -> Any:
-        """One number for each example."""
-        values = np.concatenate([of(shard()) for _, shard in self._shards] or [np.zeros(0, np.int32)])
-        return values if self._picks is None else values[self._picks]
-
-    def _places(self) -> Ints:
-        """Each example's place among those of the shards."""
-        return np.arange(len(self)) if self._picks is None else self._picks
-
-    def _select(self, chosen: Ints) -> "Corpus":
-        """Some of the examples, with no copy of their tokens."""
-        fingerprint = xxhash.xxh3_128_hexdigest(self.fingerprint.encode() + chosen.astype("<i8").tobytes())
-        ids = None if self._source_ids is None else self._source_ids[chosen]
-        picks = self._places()[chosen]
-        return Corpus(
-            self._shards, self._accounts, fingerprint, self.pad_id, self._vocabulary, picks, ids, self.sources
-        )
+def selection_of(corpus: Corpus) -> Selection:
+    """The shards and choices behind a Corpus, for the library's own use."""
+    if not isinstance(corpus, Corpus):
+        raise TypeError(f"Expected a Corpus, but got a {type(corpus).__name__}. Use prepare or Corpus.from_examples.")
+    return table_of(corpus)
 
 
 def open_corpus(folder: Path, manifest: Manifest, pixels: Callable[[Example], Pixels] | None) -> Corpus:
@@ -169,7 +125,7 @@ def open_corpus(folder: Path, manifest: Manifest, pixels: Callable[[Example], Pi
             raise ValueError(f"{folder} has images and no stored processor. Open it with chat=.")
         pixels = Vision(functools.partial(_stored_processor, folder / manifest.processor))
     shards = [(shard.examples, Mapped(folder / shard.name, shard, pixels)) for shard in manifest.shards]
-    return Corpus(shards, manifest.report, manifest.fingerprint, manifest.pad_id, manifest.vocabulary)
+    return Corpus(Selection(shards, manifest.report, manifest.fingerprint, manifest.pad_id, manifest.vocabulary))
 
 
 def fingerprint_of(shards: Iterable[Shard], *settings: Any) -> str:
@@ -182,7 +138,7 @@ def fingerprint_of(shards: Iterable[Shard], *settings: Any) -> str:
 
 def announced(corpus: Corpus) -> Corpus:
     """Refuses an empty corpus, and logs what a corpus lost, whether or not anybody reads its report."""
-    accounts = corpus._accounts
+    accounts = selection_of(corpus).accounts
     if not len(corpus):
         advice = f"No example is left. {accounts}" if accounts.rows_read else "The data has no rows. Check the path."
         raise DataError(advice, reason="no examples")

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from turnpack.batching.collate import slots
-from turnpack.batching.order import shuffled
-from turnpack.batching.plan import plan_packs
-from turnpack.corpus.corpus import Corpus
+from turnpack.batching.plan.order import shuffled
+from turnpack.batching.plan.packs import plan_packs
+from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.errors import DataError, require_count
-from turnpack.values import Bare, Example, Ints
+from turnpack.values import Example, ExampleArrays, Ints
 
 _SCHEMA = pa.schema(
     {"input_ids": pa.list_(pa.int64()), "loss_mask": pa.list_(pa.int8()), "seq_start_id": pa.list_(pa.int64())}
@@ -54,8 +54,8 @@ def export(corpus: Corpus, out: Path, *, seq_len: int, pad_seq_to_mult: int = 1,
         )
         raise DataError(text, reason="too long", origin=longest.origin)
 
-    blend = corpus._blend()
-    plan = plan_packs(lengths, seq_len, align=pad_seq_to_mult, identities=blend[1] if blend else None)
+    mixture = selection_of(corpus).mixture
+    plan = plan_packs(lengths, seq_len, align=pad_seq_to_mult, identities=mixture.identities if mixture else None)
     packs = [plan[shuffled(place, len(plan), 0)] for place in range(len(plan))]  # a plan runs from long to short
     _write(corpus, packs, out, pad_seq_to_mult, eos_id)
     metadata = _metadata(-(-lengths // pad_seq_to_mult) * pad_seq_to_mult, packs, seq_len)
@@ -88,9 +88,9 @@ def _write(corpus: Corpus, packs: Sequence[Ints], out: Path, multiple: int, eos_
         unfinished.unlink(missing_ok=True)
 
 
-def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example | Bare]:
+def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example | ExampleArrays]:
     indices = pack.tolist()
-    examples = corpus._read(indices)
+    examples = selection_of(corpus).read(indices)
     for index, example in zip(indices, examples, strict=True):
         weights = example.weights[1:]
         odd = weights[(weights != 0) & (weights != 1)]
@@ -105,7 +105,7 @@ def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example | Bare]:
     return examples
 
 
-def _row(examples: Sequence[Example | Bare], multiple: int, eos_id: int) -> dict[str, Ints]:
+def _row(examples: Sequence[Example | ExampleArrays], multiple: int, eos_id: int) -> dict[str, Ints]:
     """The ids are stored as they are, but the mask is already shifted."""
     offsets = np.cumsum([0, *(slots(len(example) - 1, multiple) + 1 for example in examples)])
     ids, mask = np.full(offsets[-1], eos_id, np.int64), np.zeros(offsets[-1], np.int8)

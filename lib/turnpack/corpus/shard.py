@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from turnpack.batching.pictures import with_checksums
-from turnpack.values import Bare, Example, Image, Ints, Media, Origin, Picture, Pixels
+from turnpack.values import Example, ExampleArrays, Image, Ints, Media, Origin, Picture, Pixels
 
 
 class Details(NamedTuple):
@@ -71,12 +71,12 @@ class Shard:
             media=Media(images, self.pixels) if images and self.pixels else None,
         )
 
-    def bare(self, index: int, images: Sequence[Image] = ()) -> Bare:
+    def bare(self, index: int, images: Sequence[Image] = ()) -> ExampleArrays:
         start, stop = self.offsets.item(index), self.offsets.item(index + 1)
         tokens, weights = self.tokens[start:stop], self.weights[start:stop]
         if self.damaged and checksum(tokens, weights, images) != self.checksums.item(index):
             raise self.damaged()
-        return Bare(tokens, weights)
+        return ExampleArrays(tokens, weights)
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from turnpack.batching.labels import IGNORED, unshifted_labels
-from turnpack.batching.pieces import image_keys
+from turnpack.batching.slicing import image_keys
 from turnpack.values import Batch
 from turnpack_adapters._tensors import Device, as_batch, tensor
 from turnpack_adapters.hf._for_model.layout_search import (

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from turnpack import Batch, collate
-from turnpack.batching.pieces import per_token_keys, take_rows
+from turnpack.batching.slicing import per_token_keys, take_rows
 from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, Layout, Mask4D, example_lengths
 from turnpack_adapters.hf._for_model.length_limits import LengthLimits
 from turnpack_adapters.hf._for_model.probe import SHORT_WIDTH, Probe, SwapTrial

@@ -9,7 +9,7 @@ import torch
 
 from turnpack.batching.media import processor_arrays
 from turnpack.batching.offsets import sequence_indices
-from turnpack.batching.pieces import per_token_keys
+from turnpack.batching.slicing import per_token_keys
 from turnpack.values import Batch, Ints
 from turnpack_adapters._tensors import Device, tensor, tensors
 from turnpack_adapters.hf._inputs import borders, padding

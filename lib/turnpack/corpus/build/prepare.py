@@ -20,6 +20,7 @@ from turnpack.corpus.build.steps import Step
 from turnpack.corpus.build.workers import Workers, as_workers, shards_of
 from turnpack.corpus.corpus import Corpus, announced, fingerprint_of
 from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
+from turnpack.corpus.selection import Selection
 from turnpack.corpus.shard import Shard
 from turnpack.errors import OnError
 from turnpack.rows.makers.reshape import Maker, Reshape
@@ -128,4 +129,5 @@ def _in_memory(reader: Reader, recipe: ShardMaker, workers: Workers) -> Corpus:
     fingerprint = fingerprint_of(shards, internals_of(recipe.chat).fingerprint_settings(), recipe.settings())
     accounts = bounded(combined(report for _, report in done))
     sized = [(len(shard), shard) for shard in shards]
-    return Corpus(sized, accounts, fingerprint, recipe.chat.pad_id, internals_of(recipe.chat).encoder.vocabulary_digest)
+    vocabulary = internals_of(recipe.chat).encoder.vocabulary_digest
+    return Corpus(Selection(sized, accounts, fingerprint, recipe.chat.pad_id, vocabulary))

@@ -1,47 +1,22 @@
-"""Parts and blends of corpora. Both refer to the examples that they choose, and copy none."""
+"""A blend of corpora. It refers to their examples, and copies none."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
 
-from turnpack.corpus.corpus import Corpus
+from turnpack.batching.plan.draws import uniform
+from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.corpus.report import combined
+from turnpack.corpus.selection import Selection
 from turnpack.errors import require_choice, require_count
-from turnpack.values import Floats, Ints
+from turnpack.values import Ints
 
 _log = logging.getLogger("turnpack")
 _MOST_COPIES = 10_000
-
-
-class Splits(NamedTuple):
-    train: Corpus
-    validation: Corpus
-    test: Corpus
-
-
-def split(corpus: Corpus, *, validation: float = 0.05, test: float = 0.0, seed: int = 0) -> Splits:
-    """Train, validation and test parts, each with about its share of the rows.
-
-    A row's side follows from what it says and the seed alone. So it stays there when the data grows or is
-    reordered, and all its examples and any duplicates of it are on the same side.
-    """
-    _require_corpus(corpus)
-    require_count("seed", seed, 0)
-    if not (validation >= 0 and test >= 0 and validation + test < 1):
-        raise ValueError(f"validation={validation} and test={test} must be shares from 0 that add up to less than 1.")
-    lots = _lots(corpus._column(lambda shard: shard.row_keys), f"split {seed}")
-    in_validation, in_test = lots < validation, lots >= 1 - test
-    parts = Splits(
-        *(corpus._select(np.flatnonzero(side)) for side in (~in_validation & ~in_test, in_validation, in_test))
-    )
-    for name, part, share in zip(Splits._fields, parts, (1, validation, test), strict=True):
-        if share and not len(part):
-            _log.warning("No row of %d examples fell into the %s part. Give it a larger share.", len(corpus), name)
-    return parts
 
 
 def mix(
@@ -67,14 +42,14 @@ def mix(
         raise ValueError("mix needs a dict of corpora by name, such as {'chat': chats, 'maths': sums}.")
     require_choice("by", by, ("examples", "tokens"))
     require_count("seed", seed, 0)
+    sources = {name: selection_of(corpus) for name, corpus in corpora.items()}
     for name, corpus in corpora.items():
-        _require_corpus(corpus)
         if not len(corpus):
             raise ValueError(f"The corpus {name!r} is empty. Leave it out.")
     pad_ids = {corpus.pad_id for corpus in corpora.values()} - {None}
     if len(pad_ids) > 1:
         raise ValueError(f"The corpora have the pad ids {pad_ids}, so their tokenizers differ. Prepare them with one.")
-    vocabularies = {corpus._vocabulary: name for name, corpus in corpora.items() if corpus._vocabulary}
+    vocabularies = {source.vocabulary: name for name, source in sources.items() if source.vocabulary}
     if len(vocabularies) > 1:
         names = " and ".join(map(repr, vocabularies.values()))
         raise ValueError(f"The corpora {names} have other vocabularies. Prepare them with one tokenizer.")
@@ -88,14 +63,14 @@ def mix(
             raise ValueError(f"These weights repeat {name!r} {passes:,} times. Lower its weight, or give size=.")
         if not passes:
             _log.warning("The mixture holds %d of the %d examples of %r, in every epoch.", rest, len(corpus), name)
-        extra = np.argsort(_lots(np.arange(len(corpus)), f"mix {seed}"), kind="stable")[:rest]
+        extra = np.argsort(uniform(np.arange(len(corpus)), f"mix {seed}"), kind="stable")[:rest]
         chosen = np.concatenate([np.tile(np.arange(len(corpus)), passes), np.sort(extra)])
-        digest.update(corpus._select(chosen).fingerprint.encode())
-        picks.append(start + corpus._places()[chosen])
-        start += int(corpus._starts[-1])
-    return Corpus(
-        [shard for corpus in corpora.values() for shard in corpus._shards],
-        combined(corpus._accounts for corpus in corpora.values()),
+        digest.update(sources[name].select(chosen).fingerprint.encode())
+        picks.append(start + sources[name].places[chosen])
+        start += int(sources[name].starts[-1])
+    mixture = Selection(
+        [shard for source in sources.values() for shard in source.shards],
+        combined(source.accounts for source in sources.values()),
         digest.hexdigest(),
         next(iter(pad_ids), None),
         next(iter(vocabularies), None),
@@ -103,6 +78,7 @@ def mix(
         np.repeat(np.arange(len(counts), dtype=np.int32), counts),
         tuple(corpora),
     )
+    return Corpus(mixture)
 
 
 def _counts(corpora: Mapping[str, Corpus], weights: Any, by: str, size: int | None) -> Ints:
@@ -125,16 +101,3 @@ def _counts(corpora: Mapping[str, Corpus], weights: Any, by: str, size: int | No
     counts = np.floor(shares * size + 1e-6).astype(np.int64)
     counts[np.argsort(counts - shares * size, kind="stable")[: size - counts.sum()]] += 1
     return counts
-
-
-def _lots(keys: Ints, salt: str) -> Floats:
-    """A number in [0, 1) for each key, by the finaliser of SplitMix64. numpy's generators may change; this may not."""
-    bits = keys.astype(np.uint64) + np.uint64(xxhash.xxh3_64_intdigest(salt.encode()))
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return ((bits ^ (bits >> np.uint64(31))) >> np.uint64(11)) / 2.0**53
-
-
-def _require_corpus(corpus: object) -> None:
-    if not isinstance(corpus, Corpus):
-        raise TypeError(f"Expected a Corpus, but got a {type(corpus).__name__}. Use prepare or Corpus.from_examples.")

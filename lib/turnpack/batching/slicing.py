@@ -1,12 +1,10 @@
-"""A step in pieces."""
+"""A Batch cut into micro-batches."""
 
 import numpy as np
 
-from turnpack.batching.collate import MEDIA_SIZES
 from turnpack.errors import require_count
+from turnpack.keys import BATCH_KEYS, MEDIA_SIZES
 from turnpack.values import Batch
-
-ROW_KEYS = ("tokens", "targets", "loss_weights", "position_ids", "segment_ids", "source_ids", MEDIA_SIZES)
 
 
 def micro_batches(batch: Batch, rows: int) -> list[Batch]:
@@ -40,11 +38,11 @@ def image_keys(batch: Batch) -> list[str]:
     """The processor's arrays that have no row axis, in the order of the columns of `media_sizes`."""
     if MEDIA_SIZES not in batch:
         return []
-    return sorted(name for name in batch if name not in ROW_KEYS and name not in per_token_keys(batch))
+    return sorted(name for name in batch if name not in BATCH_KEYS and name not in per_token_keys(batch))
 
 
 def per_token_keys(batch: Batch) -> list[str]:
     """The processor's arrays that are packed with the tokens: int32, and zero on padding."""
     shape = batch["tokens"].shape
-    extra = (name for name in batch if name not in ROW_KEYS)
+    extra = (name for name in batch if name not in BATCH_KEYS)
     return [name for name in extra if batch[name].shape == shape and batch[name].dtype == np.int32]

@@ -1,20 +1,34 @@
-"""What batching needs of its examples, whether they are a Corpus, a list or a lazy chain."""
+"""What batching needs to know of its examples, whether they are a Corpus, a list or a lazy chain."""
 
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 
 from turnpack.errors import DataError
-from turnpack.values import Bare, Example, Floats, Ints, Origin, element_of
+from turnpack.values import Example, ExampleArrays, Floats, Ints, Origin, element_of
 
 
-@runtime_checkable
-class Measured(Protocol):
-    """Examples whose sizes are known without reading them. A Corpus is one."""
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Where the examples of a mixture come from.
+
+    Attributes:
+        sources: The names of the corpora that were mixed.
+        source_ids: For each example, the index of its source.
+        identities: For each example, a number that only its copies share.
+    """
+
+    sources: tuple[str, ...]
+    source_ids: Ints
+    identities: Ints
+
+
+class ExampleTable(Protocol):
+    """Examples whose lengths are known without reading them, so that a run can be planned ahead."""
 
     @property
     def lengths(self) -> Ints: ...
@@ -25,24 +39,38 @@ class Measured(Protocol):
     @property
     def pad_id(self) -> int | None: ...
 
-    def _weight_sums(self, indices: Sequence[int]) -> Floats:
+    @property
+    def mixture(self) -> Mixture | None: ...
+
+    def weight_sums(self, indices: Sequence[int]) -> Floats:
         """The loss weight of each of these examples."""
 
-    def _read(self, indices: Sequence[int]) -> Sequence[Example | Bare]:
+    def read(self, indices: Sequence[int]) -> Sequence[Example | ExampleArrays]:
         """These examples, with no more than a batch needs."""
-
-    def _blend(self) -> tuple[Ints, Ints] | None:
-        """For a mixture, each example's source number, and a number that only its copies share."""
 
     def __getitem__(self, index: int) -> Example: ...
 
     def __len__(self) -> int: ...
 
 
-class Listed:
-    """A list of Examples, as `Measured`."""
+_Table = TypeVar("_Table", bound=ExampleTable)
 
-    pad_id = None
+
+class Tabulated(Sequence[Example], Generic[_Table]):
+    """A public sequence of examples, which is a Corpus, in front of the table that batching reads."""
+
+    def __init__(self, table: _Table) -> None:
+        self._table = table
+
+
+def table_of(examples: Tabulated[_Table]) -> _Table:
+    return examples._table
+
+
+class ListTable:
+    """A list of Examples, as an `ExampleTable`."""
+
+    pad_id = mixture = None
 
     def __init__(self, examples: Iterable[Example]) -> None:
         self._examples = tuple(checked(example, index) for index, example in enumerate(examples))
@@ -50,16 +78,13 @@ class Listed:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return digest(self._examples)
+        return _digest(self._examples)
 
-    def _weight_sums(self, indices: Sequence[int]) -> Floats:
-        return np.array([example.weights[1:].sum(dtype=np.float64) for example in self._read(indices)])
+    def weight_sums(self, indices: Sequence[int]) -> Floats:
+        return np.array([example.weights[1:].sum(dtype=np.float64) for example in self.read(indices)])
 
-    def _read(self, indices: Sequence[int]) -> Sequence[Example]:
+    def read(self, indices: Sequence[int]) -> Sequence[Example]:
         return [self._examples[index] for index in indices]
-
-    def _blend(self) -> None:
-        return None
 
     def __getitem__(self, index: int) -> Example:
         return self._examples[index]
@@ -69,19 +94,19 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Lazy:
-    """A Grain chain, whose elements are made when asked for and may be `None`."""
+class LazyChain:
+    """A Grain chain, whose elements are made when they are asked for and may be `None`."""
 
     chain: Any
-    pad_id = None
+    pad_id = mixture = None
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A best effort: the length, and eight examples spread over the chain."""
         places = sorted({(len(self) - 1) * step // 7 for step in range(8)})
-        return f"{len(self)}-{digest(example for example in self._read(places) if example is not None)}"
+        return f"{len(self)}-{_digest(example for example in self.read(places) if example is not None)}"
 
-    def _read(self, indices: Sequence[int]) -> Sequence[Example | None]:
+    def read(self, indices: Sequence[int]) -> Sequence[Example | None]:
         return [self[index] for index in indices]
 
     def __getitem__(self, index: int) -> Example | None:
@@ -109,7 +134,7 @@ def origin_of(example: Example, index: int) -> Origin:
     return Origin(index) if example.origin is None else example.origin
 
 
-def digest(examples: Iterable[Example]) -> str:
+def _digest(examples: Iterable[Example]) -> str:
     state = xxhash.xxh3_128()
     for example in examples:
         state.update(len(example).to_bytes(8, "little") + example.tokens.tobytes() + example.weights.tobytes())

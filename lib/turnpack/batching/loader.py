@@ -1,0 +1,113 @@
+"""From the number of a step to this rank's Batch. `Batches`, its iterator and the adapters all work through this."""
+
+import dataclasses
+import itertools
+import operator
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from turnpack.batching.collate import lay_out
+from turnpack.batching.plan.order import shuffled
+from turnpack.batching.plan.packs import misfit
+from turnpack.batching.plan.samples import Plan
+from turnpack.batching.schedule import Schedule
+from turnpack.batching.table import ExampleTable, LazyChain
+from turnpack.values import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class Loader:
+    """A run on one rank. A place is the number of a sample in the whole run, over all ranks and epochs.
+
+    Attributes:
+        table: The examples.
+        schedule: The settings.
+        plan: Which examples stand at each place.
+        pad_id: The token on padding.
+        start: Places before this one are left empty, as they were trained on before the run was resumed.
+        chosen_rows: The rows of each batch that are built, if not all of them.
+    """
+
+    table: ExampleTable | LazyChain
+    schedule: Schedule
+    plan: Plan
+    pad_id: int
+    start: int = 0
+    chosen_rows: tuple[int, ...] | None = None
+
+    @property
+    def end(self) -> int | None:
+        """The number of places in the run, if it ends."""
+        return self.schedule.end(self.plan.per_epoch)
+
+    @property
+    def steps(self) -> int:
+        return sys.maxsize if self.end is None else -(-self.end // self.schedule.global_batch_size)
+
+    @property
+    def own_rows(self) -> Sequence[int]:
+        return self.chosen_rows or range(self.schedule.share // self.schedule.samples_per_row)
+
+    def __call__(self, step: int) -> Batch:
+        return self.batch(self.rows(step))
+
+    def samples(self, step: int, slots: range) -> list[list[int]]:
+        """The examples of these samples of a step, counted over all ranks. A sample outside the run has none."""
+        first, end = self._checked(step) * self.schedule.global_batch_size, self.end
+        places = (first + slot for slot in slots)
+        return [
+            self.plan.sample(place) if self.start <= place and (end is None or place < end) else [] for place in places
+        ]
+
+    def rows(self, step: int) -> list[list[int]]:
+        """The examples in each of this rank's rows."""
+        samples, each = self.samples(step, self.schedule.rank_slots), self.schedule.samples_per_row
+        return [list(itertools.chain(*samples[row * each : (row + 1) * each])) for row in self.own_rows]
+
+    def batch(self, rows: Sequence[Sequence[int]]) -> Batch:
+        """Reads these rows of examples, and lays them out."""
+        schedule, mixture = self.schedule, self.table.mixture
+        indices = [index for row in rows for index in row]
+        examples = self.table.read(indices)
+        for index, example in zip(indices, examples, strict=True):
+            if example is not None and not 0 < len(example.tokens) <= schedule.seq_len:
+                raise misfit(index, len(example), schedule.seq_len).at(example.origin)
+        queue = iter(examples)
+        filled = [[e for e in itertools.islice(queue, len(row)) if e is not None] for row in rows]
+        per_example = {"source_ids": mixture.source_ids[indices]} if mixture else {}
+        return lay_out(filled, schedule.width, self.pad_id, schedule.align, per_example)
+
+    def position(self, step: int) -> int:
+        """The number of samples that are handed out before this step."""
+        return min(int(step) * self.schedule.global_batch_size, self.end or sys.maxsize)
+
+    def resumed(self, position: int) -> tuple[int, "Loader"]:
+        """The step that holds this place, and a loader that leaves out the earlier places.
+
+        A position falls inside a step when a run that ended on an incomplete step is made longer. That step is
+        then served again, and the places that were already trained on are left empty.
+        """
+        over = self.end is not None and position >= self.end
+        step = self.steps if over else position // self.schedule.global_batch_size
+        return step, dataclasses.replace(self, start=position)
+
+    def identity(self) -> dict[str, Any]:
+        """All that a saved state belongs to."""
+        schedule = self.schedule
+        counts = {name: getattr(schedule, name) for name in ("seed", "seq_len", "global_batch_size", "align")}
+        order = [shuffled(place, self.plan.per_epoch, schedule.seed) for place in range(4 * schedule.shuffle)]
+        return counts | {
+            "fingerprint": self.table.fingerprint,
+            "packing": schedule.packing,
+            "shuffle": bool(schedule.shuffle),
+            "max_segments": (schedule.max_segments or 0) if schedule.packing == "offline" else 0,
+            "order": " ".join(map(str, order)),
+        }
+
+    def _checked(self, step: int) -> int:
+        """Grain wraps an index past the end around, which here would repeat data unnoticed."""
+        if not -self.steps <= operator.index(step) < self.steps:
+            raise IndexError(f"Step {step} is outside this run of {self.steps} steps. Raise epochs or steps.")
+        return operator.index(step) % self.steps

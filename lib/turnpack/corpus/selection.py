@@ -1,0 +1,100 @@
+"""What is behind a Corpus: shards, and a choice among their examples."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from turnpack.batching.table import Mixture
+from turnpack.corpus.report import Report
+from turnpack.corpus.shard import Shard
+from turnpack.values import Example, ExampleArrays, Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Examples of some shards, by reference. It is the `ExampleTable` from which a Corpus is batched.
+
+    Attributes:
+        shards: Each shard's number of examples, and a function that gives it, so that a file is opened when needed.
+        accounts: What became of the rows that the shards were made from.
+        fingerprint: The same for the same examples and settings, in any process.
+        pad_id: The tokenizer's pad token, if it is known.
+        vocabulary: A hash of the tokenizer's vocabulary, if it is known.
+        picks: Each example's place among those of all the shards. By default all are there, in order.
+        source_ids: For a mixture, the index in `sources` of each example's source.
+        sources: For a mixture, the names of its sources.
+    """
+
+    shards: Sequence[tuple[int, Callable[[], Shard]]]
+    accounts: Report
+    fingerprint: str
+    pad_id: int | None
+    vocabulary: str | None
+    picks: Ints | None = None
+    source_ids: Ints | None = None
+    sources: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def starts(self) -> Ints:
+        """The place of each shard's first example, and last the number of examples in all of them."""
+        return np.cumsum([0, *(size for size, _ in self.shards)])
+
+    @functools.cached_property
+    def lengths(self) -> Ints:
+        lengths = self.column(lambda shard: np.diff(shard.offsets).astype(np.int32))
+        lengths.flags.writeable = False
+        return lengths
+
+    @property
+    def places(self) -> Ints:
+        """Each example's place among those of all the shards."""
+        return np.arange(len(self)) if self.picks is None else self.picks
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return None if self.source_ids is None else Mixture(self.sources, self.source_ids, self.places)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1]) if self.picks is None else len(self.picks)
+
+    def __getitem__(self, index: int) -> Example:
+        ((shard, inner),) = self.locate([index])
+        return shard.example(inner, None if self.source_ids is None else self.sources[self.source_ids[index]])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker is sent the fields alone, and works out the rest if it needs it."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def read(self, indices: Sequence[int]) -> Sequence[Example | ExampleArrays]:
+        return [shard.example(inner) if shard.pictured else shard.bare(inner) for shard, inner in self.locate(indices)]
+
+    def weight_sums(self, indices: Sequence[int]) -> Floats:
+        return np.array([shard.weight_sums[inner] for shard, inner in self.locate(indices)])
+
+    def locate(self, indices: Sequence[int]) -> Iterator[tuple[Shard, int]]:
+        """For each of these examples, its shard and its index there."""
+        places: Ints = np.asarray(indices, np.int64)
+        places = places if self.picks is None else self.picks[places]
+        numbers = np.searchsorted(self.starts, places, "right") - 1
+        touched = {number: self.shards[number][1]() for number in set(numbers.tolist())}
+        shards = map(touched.__getitem__, numbers.tolist())
+        return zip(shards, (places - self.starts[numbers]).tolist(), strict=True)
+
+    def column(self, of: Callable[[Shard], Any]) -> Any:
+        """One number for each example, where `of` gives those of a shard."""
+        values = np.concatenate([of(shard()) for _, shard in self.shards] or [np.zeros(0, np.int32)])
+        return values if self.picks is None else values[self.picks]
+
+    def select(self, chosen: Ints) -> "Selection":
+        """The examples with these indices. No token is copied."""
+        return dataclasses.replace(
+            self,
+            fingerprint=xxhash.xxh3_128_hexdigest(self.fingerprint.encode() + chosen.astype("<i8").tobytes()),
+            picks=self.places[chosen],
+            source_ids=None if self.source_ids is None else self.source_ids[chosen],
+        )
