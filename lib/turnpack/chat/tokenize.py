@@ -1,19 +1,27 @@
-"""Renderings to tokens, many in one call."""
+"""Tokenizes rendered conversations, and carries their turns from characters over to tokens."""
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from turnpack.chat.format import ChatFormat, internals_of
+from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.rendered import Rendered, Tokenized
+from turnpack.chat.tokenizer.batch import TextBatch
+from turnpack.chat.tokenizer.encoder import BackendMismatchError
 
+_log = logging.getLogger("turnpack")
 _NO_TURN = -1  # in the place of a message's number
 
 
 def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
-    """A token belongs to every span that it touches, so one that straddles an answer's border is trained."""
+    """A token belongs to every span that it touches, so one that straddles an answer's border is trained.
+
+    Raises:
+        BackendMismatchError: If the fast tokenizer fails a check. The caller starts again with `reference_only(chat)`.
+    """
     texts, turns, weights, literals, add_bos, media, origins, _, scales = map(list, zip(*renderings, strict=True))
     others = [index for index, found in enumerate(media) if found or scales[index]]
     for index in others:
@@ -21,9 +29,10 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     counts = np.fromiter(map(len, turns), np.int64, len(turns))
     flat = itertools.chain.from_iterable(itertools.chain.from_iterable(turns))
     table = np.fromiter(flat, np.int64).reshape(-1, 4)
-    owners = np.repeat(np.arange(len(turns)), counts)
+    batch = TextBatch(texts, literals, table[:, :2], counts)
+    owners = batch.owners
 
-    tokens, offsets, spans, by_fast = internals_of(chat).encoder.encode(texts, literals, table[:, :2], counts)
+    (tokens, offsets, spans), by_fast = internals_of(chat).encoder.encode(batch)
     empty = (table[:, 0] >= table[:, 1]) | (spans[:, 0] > spans[:, 1])
     spans[empty, 1] = spans[empty, 0]
     if any(add_bos):
@@ -62,6 +71,20 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
         by_fast,
         factors,
     )
+
+
+def tokenize_one(chat: ChatFormat, rendered: Rendered) -> Tokenized:
+    """For a lazy chain, which cannot start again: a row that fails the fast tokenizer's check is done without it."""
+    try:
+        return tokenize(chat, [rendered])
+    except BackendMismatchError as error:
+        _log.warning("%s. This row is done without it, but others may be wrong. prepare() does all rows again.", error)
+        return tokenize(reference_only(chat), [rendered])
+
+
+def reference_only(chat: ChatFormat) -> ChatFormat:
+    """A copy of `chat` that tokenizes with the `tokenizers` library alone."""
+    return with_internals(chat, encoder=internals_of(chat).encoder.reference_only())
 
 
 def _other_spans(rendered: Rendered) -> list[tuple[int, int]]:

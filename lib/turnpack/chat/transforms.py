@@ -17,7 +17,7 @@ from turnpack.chat.format import ChatFormat
 from turnpack.chat.mask import TURN_NOTES, TrainOn, only_example, trained_turns
 from turnpack.chat.render import render
 from turnpack.chat.rendered import LOST, Rendered, Tokenized
-from turnpack.chat.tokenize import tokenize
+from turnpack.chat.tokenize import tokenize_one
 from turnpack.errors import OnError, RowError, require_choice, require_count
 from turnpack.notes import NoteLog
 from turnpack.rows.normalize import normalize, other_columns, renormalize, was_normalized
@@ -69,7 +69,7 @@ class Tokenize:
         if rendered is None:
             return None
         _require_input(self, rendered, Rendered, "Render")
-        return tokenize(self.chat, [rendered])
+        return tokenize_one(self.chat, rendered)
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def encode(row: Mapping[str, Any], chat: ChatFormat, *, train_on: TrainOn = "ass
     require_choice("train_on", train_on, get_args(TrainOn))
     require_format(chat)
     log = _ENCODE_LOGS.setdefault(chat, NoteLog())
-    return _masked(tokenize(chat, [_rendered(row, chat, log)]), train_on, log)
+    return _masked(tokenize_one(chat, _rendered(row, chat, log)), train_on, log)
 
 
 def require_format(chat: object) -> None:

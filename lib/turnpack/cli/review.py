@@ -13,7 +13,7 @@ from turnpack.chat.mask import only_example
 from turnpack.chat.render import render
 from turnpack.chat.rendered import LOST, RECOVERABLE, UNSTOPPED, Rendered
 from turnpack.chat.spans.spelling import PROBE_TOOLS
-from turnpack.chat.tokenize import tokenize
+from turnpack.chat.tokenize import tokenize_one
 from turnpack.errors import RowError, TemplateError
 from turnpack.values import Example
 
@@ -77,7 +77,7 @@ def own_stops(chat: ChatFormat, model: str) -> set[int]:
 
 
 def _example(chat: ChatFormat, rendered: Rendered) -> Example:
-    return only_example(tokenize(chat, [rendered]), "assistant")
+    return only_example(tokenize_one(chat, rendered), "assistant")
 
 
 def _stop_warnings(chat: ChatFormat, rendered: Rendered, example: Example, stops: Collection[int]) -> Iterator[str]:

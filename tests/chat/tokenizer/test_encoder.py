@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -6,10 +7,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from tests.support import models, tokenizers
 from tests.support.masks import exchanges
-from turnpack import ChatFormat, prepare
+from turnpack import ChatFormat, encode, prepare
 from turnpack.chat.loading import describe
 from turnpack.chat.tokenizer import encoder
-from turnpack.chat.tokenizer.byte_level import Fast
+from turnpack.chat.tokenizer.batch import TextBatch
+from turnpack.chat.tokenizer.byte_level import ByteLevelBackend
 
 FRAGMENTS = [
     *["the", " the", "'s", "'RE", "12345", " ", "   ", "\n", "\r\n", "\t", "é", "e\u0301", "\u0338", ">", "你好", "٣½"],
@@ -46,8 +48,8 @@ def test_the_fast_tokenizer_gives_the_ids_and_spans_of_tokenizers(kind):
     texts = ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 8))) for _ in range(3000)]
     borders = np.array([sorted(rng.sample(range(len(text) + 1), 2)) for text in texts])
     quick = encoder.Encoder(source, allow_fast=True)
-    tokens, offsets, spans, by_fast = quick.encode(texts, [()] * len(texts), borders, np.ones(len(texts), int))
-    assert not quick.caught_out
+    batch = TextBatch(texts, [()] * len(texts), borders, np.ones(len(texts), int))
+    (tokens, offsets, spans), by_fast = quick.encode(batch)
     assert by_fast > 500
     for index, theirs in enumerate(Tokenizer.from_str(source).encode_batch(texts)):
         assert tokens[offsets[index] : offsets[index + 1]].tolist() == theirs.ids, ascii(texts[index])
@@ -65,13 +67,20 @@ def test_the_report_says_which_tokenizer_did_the_work():
 
 
 def spoil(monkeypatch, when):
-    encode = Fast.encode
+    right = ByteLevelBackend.encode
 
-    def wrong(self, texts, *rest):
-        tokens, *others = encode(self, texts, *rest)
-        return (tokens[::-1] if any(when in text for text in texts) else tokens), *others
+    def wrong(self, batch):
+        tokens, exact = right(self, batch)
+        return tokens._replace(ids=tokens.ids[::-1]) if any(when in text for text in batch.texts) else tokens, exact
 
-    monkeypatch.setattr(Fast, "encode", wrong)
+    monkeypatch.setattr(ByteLevelBackend, "encode", wrong)
+
+
+def sampled_row(chat):
+    """A row that says "late", and whose text is among those that the reference checks."""
+    rows = (exchanges(f"late {number}", "b") for number in itertools.count())
+    render = chat.tokenizer.apply_chat_template
+    return next(row for row in rows if encoder.is_sampled(render(row["messages"], tokenize=False)))
 
 
 def test_a_fast_tokenizer_that_differs_at_load_is_not_used(monkeypatch):
@@ -81,11 +90,21 @@ def test_a_fast_tokenizer_that_differs_at_load_is_not_used(monkeypatch):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_one_that_differs_on_the_data_has_all_its_work_done_again(monkeypatch, caplog, tmp_path, on_disk):
-    chat = ChatFormat(tokenizers.bytewise(models.template("smollm2") + f"{{# <only{on_disk}> #}}"))
-    rows = [exchanges("early", "b")] * 2500 + [exchanges("late", "b")] * 600
+    chat = ChatFormat(tokenizers.bytewise(models.template("smollm2")))
+    rows = [exchanges("early", "b")] * 2500 + [exchanges("late", "b")] * 599 + [sampled_row(chat)]
     wanted = prepare(rows, chat)
     spoil(monkeypatch, when="late")
     corpus = prepare(rows, chat, out=tmp_path if on_disk else None)
     assert corpus.fingerprint == wanted.fingerprint
     assert corpus.report.tokenizers == {"tokenizers": 3100}
-    assert "quick way of tokenizing differs" in caplog.text
+    assert "fast tokenizer differs" in caplog.text
+    assert prepare(rows[:10], chat).report.tokenizers == {"fastokens": 10}  # the format remembers nothing
+
+
+def test_a_single_row_on_which_it_differs_is_done_by_the_reference_every_time(monkeypatch, caplog):
+    chat = ChatFormat(tokenizers.bytewise(models.template("smollm2")))
+    row = sampled_row(chat)
+    spoil(monkeypatch, when="late")
+    for _ in range(2):
+        assert encode(row, chat).tokens.tolist() == chat.tokenizer.apply_chat_template(row["messages"])["input_ids"]
+    assert caplog.text.count("fast tokenizer differs") == 2

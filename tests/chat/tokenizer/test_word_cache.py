@@ -8,8 +8,9 @@ from tokenizers.models import BPE
 
 from tests.support import models
 from turnpack.chat.loading import describe
+from turnpack.chat.tokenizer.batch import TextBatch
 from turnpack.chat.tokenizer.encoder import Encoder
-from turnpack.chat.tokenizer.word_cache import Words
+from turnpack.chat.tokenizer.word_cache import WordCacheBackend
 
 FRAGMENTS = [
     *[
@@ -63,7 +64,8 @@ def test_word_by_word_gives_the_ids_and_spans_of_the_whole_text(kind):
     rng = random.Random(kind)
     texts = ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 12))) for _ in range(3000)]
     borders = np.array([sorted(rng.sample(range(len(text) + 1), 2)) for text in texts])
-    tokens, offsets, spans, exact = Words(json.loads(core.to_str()), core).encode(texts, borders, np.ones(3000, int))
+    batch = TextBatch(texts, [()] * len(texts), borders, np.ones(len(texts), int))
+    (tokens, offsets, spans), exact = WordCacheBackend(json.loads(core.to_str()), core).encode(batch)
     assert exact.sum() > 2000
     for index in np.flatnonzero(exact):
         whole, (start, stop) = core.encode(texts[index]), borders[index]

@@ -1,1 +1,8 @@
-"""Text to ids: the reference, and the quick ways that are held to it."""
+"""Turns text into token ids, and spans of characters into spans of tokens.
+
+A `TextBatch` comes in, and a `TokenBatch` goes out. `Encoder` is the one way in. The ids are by definition those of
+the `tokenizers` library (`reference.py`). A faster backend does the texts for which it is known to give the same ids,
+and is compared with the reference when it loads and on a sample of the data.
+
+This package knows nothing of chats or templates. Of the rest of turnpack it may import only `turnpack.values`.
+"""

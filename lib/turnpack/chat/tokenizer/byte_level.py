@@ -7,29 +7,21 @@ running sum, provided that the tokens spell the text exactly. That is checked fo
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
 from typing import Any
 
 import fastokens
 import numpy as np
+from numpy.typing import NDArray
 
+from turnpack.chat.tokenizer.batch import TextBatch, TokenBatch
 from turnpack.values import Ints
-
-PROBES = (
-    "It's 12,345.67 o'clock; we'RE  late!\r\n\n\tdef f(x):\n        return x**2  # ok   \n",
-    "\u00e9t\u00e9 \u4f60\u597d\u3002 \u0645\u0631\u062d\u0628\u0627 \u0663\u00bd \u0928\u092e\u0938\u094d\u0924\u0947",
-    "\U0001f469\u200d\U0001f4bb\U0001f1e8\U0001f1ed q\u0301",
-    "\u00a0\u2003x\u200b\ufeff\ufb01 \u017f'\u017f \u0085\u2028 \u180e",
-    "x\U00010efd\u0316 \U000105d2\u0307 \U0002ebf0 \U0001e4f0",  # newer than some tables of Unicode
-    " " * 40 + "a" * 300 + "\n" * 9 + "=" * 70,
-)
 
 
 def is_byte_level(spec: dict[str, Any]) -> bool:
     return any(step["type"] == "ByteLevel" for step in components(spec["pre_tokenizer"], "pretokenizers"))
 
 
-class Fast:
+class ByteLevelBackend:
     """Raises `ValueError`, saying why, for a tokenizer that it cannot stand in for."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
@@ -51,8 +43,8 @@ class Fast:
         lacking = bytes(byte for byte, letter in _byte_letters().items() if letter not in vocabulary)
         self._lacking = re.compile(b"[" + re.escape(lacking) + b"]") if lacking else None
 
-    def encode(self, texts: Sequence[str], borders: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Any]:
-        """As `Encoder.encode`, and for each text whether the result holds."""
+    def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
+        texts, borders, counts = batch.texts, batch.spans, batch.counts
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
         exact = np.ones(len(texts), bool)
         borders, firsts = borders.copy(), np.cumsum(counts) - counts
@@ -74,7 +66,7 @@ class Fast:
         exact &= np.diff(at[offsets]) == sizes
         borders += np.repeat(at[offsets[:-1]], counts)[:, None]
         spans = np.stack([np.searchsorted(at, borders[:, 0], "right") - 1, np.searchsorted(at, borders[:, 1])], 1)
-        return tokens, offsets, spans - np.repeat(offsets[:-1], counts)[:, None], exact
+        return TokenBatch(tokens, offsets, spans - np.repeat(offsets[:-1], counts)[:, None]), exact
 
 
 def _to_bytes(text: str, positions: Ints) -> int:

@@ -1,128 +1,130 @@
-"""Texts to ids, and spans of characters to spans of tokens: by a quick way where that is exact."""
+"""Encoder: a fast backend for the texts on which it is exact, and the reference for the others."""
 
 import functools
-import itertools
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from turnpack.chat.tokenizer.byte_level import PROBES, Fast, is_byte_level
+from turnpack.chat.tokenizer.batch import TextBatch, TokenBatch
+from turnpack.chat.tokenizer.byte_level import ByteLevelBackend, is_byte_level
 from turnpack.chat.tokenizer.coverage import dropped_characters
-from turnpack.chat.tokenizer.reference import Places, Reference
+from turnpack.chat.tokenizer.reference import ReferenceTokenizer
 from turnpack.chat.tokenizer.stripping import StrippingTokens
-from turnpack.chat.tokenizer.word_cache import Words
-from turnpack.values import Ints
+from turnpack.chat.tokenizer.word_cache import WordCacheBackend
 
 _log = logging.getLogger("turnpack")
-_SAMPLE_EVERY = 512
+_SAMPLE_ONE_IN = 512
+_PROBES = (
+    "It's 12,345.67 o'clock; we'RE  late!\r\n\n\tdef f(x):\n        return x**2  # ok   \n",
+    "\u00e9t\u00e9 \u4f60\u597d\u3002 \u0645\u0631\u062d\u0628\u0627 \u0663\u00bd \u0928\u092e\u0938\u094d\u0924\u0947",
+    "\U0001f469\u200d\U0001f4bb\U0001f1e8\U0001f1ed q\u0301",
+    "\u00a0\u2003x\u200b\ufeff\ufb01 \u017f'\u017f \u0085\u2028 \u180e",
+    "x\U00010efd\u0316 \U000105d2\u0307 \U0002ebf0 \U0001e4f0",  # newer than some tables of Unicode
+    " " * 40 + "a" * 300 + "\n" * 9 + "=" * 70,
+)
+
+
+class BackendMismatchError(Exception):
+    """The fast backend and the reference differ on a text, so nothing that the backend did can be trusted."""
+
+
+class Backend(Protocol):
+    """A faster way to the reference's tokens. It is never given a text that has literals."""
+
+    def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
+        """The tokens, and for each text whether they are exact. The reference does the other texts again."""
 
 
 @functools.lru_cache(4)
 def encoder_for(description: str, allow_fast: bool) -> "Encoder":
-    """Building one takes about a second, and many templates can share it."""
+    """Building an encoder takes about a second. Nothing changes one later, so chat formats can share it."""
     return Encoder(description, allow_fast)
 
 
 class Encoder:
-    """A private copy of a tokenizer that adds nothing, cuts nothing and pads nothing.
+    """A private copy of a tokenizer that adds no token, truncates nothing and pads nothing.
 
     Attributes:
-        caught_out: The quick way differed from `tokenizers` on a sample of the data, and is no longer used.
+        description: The tokenizer as JSON.
+        added: Its added tokens, and for each whether it is special.
         dropped: The characters that have no token, and that the tokenizer passes over.
     """
 
     def __init__(self, description: str, allow_fast: bool) -> None:
         self.description = description
-        self._reference = Reference(description)
+        self._reference = ReferenceTokenizer(description)
         self.added = self._reference.added
         vocabulary = json.dumps(self._reference.tokenizer.get_vocab(), sort_keys=True)
         self.vocabulary_digest = xxhash.xxh3_128_hexdigest(vocabulary.encode())
         self.dropped = dropped_characters(self._reference.tokenizer)
         self._stripping = StrippingTokens.of(self._reference.tokenizer)
-        self.caught_out = False
-        self._seen = 0
-        self._fast = self._checked_fast() if allow_fast else None
+        self._backend = self._checked_backend() if allow_fast else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return encoder_for, (self.description, self.is_fast)
 
     @property
     def is_fast(self) -> bool:
-        return self._fast is not None
+        return self._backend is not None
 
-    def encode(
-        self, texts: Sequence[str], literals: Sequence[Places], borders: Ints, counts: Ints
-    ) -> tuple[Ints, Ints, Ints, int]:
-        """Tokenizes many texts in one call.
+    def reference_only(self) -> "Encoder":
+        """The same tokenizer without its fast backend."""
+        return encoder_for(self.description, False)
 
-        Args:
-            literals: For each text, the places at which a special token's spelling is plain text.
-            borders: `[spans, 2]`, the start and stop of each span in the characters of its own text.
-            counts: The number of spans of each text.
+    def encode(self, batch: TextBatch) -> tuple[TokenBatch, int]:
+        """The tokens, and the number of texts that fastokens did.
 
-        Returns:
-            All ids end to end, each text's offset into them, the spans in the tokens of their own text, and
-            the number of texts that fastokens did.
+        Raises:
+            BackendMismatchError: If the fast backend differs from the reference on a text of the sample.
         """
-        tokens, offsets, spans, by_fast = self._touching(texts, literals, borders, counts)
-        return tokens, offsets, self._stripping.narrow(spans, tokens, offsets, texts, borders, counts), by_fast
+        if self._backend is None:
+            return self._stripping.narrow(batch, self._reference.encode(batch)), 0
+        texts = ["" if literals else text for text, literals in zip(batch.texts, batch.literals, strict=True)]
+        tokens, exact = self._backend.encode(TextBatch(texts, batch.literals, batch.spans, batch.counts))
+        exact &= [not literals for literals in batch.literals]
+        self._compare(batch, tokens, exact & [is_sampled(text) for text in texts])
+        if not exact.all():
+            tokens = _replaced(batch, tokens, ~exact, self._reference.encode(batch.select(~exact)))
+        by_fastokens = int(exact.sum()) if isinstance(self._backend, ByteLevelBackend) else 0
+        return self._stripping.narrow(batch, tokens), by_fastokens
 
-    def _touching(
-        self, texts: Sequence[str], literals: Sequence[Places], borders: Ints, counts: Ints
-    ) -> tuple[Ints, Ints, Ints, int]:
-        edges = [0, *itertools.accumulate(counts.tolist())]
+    def _compare(self, batch: TextBatch, tokens: TokenBatch, chosen: NDArray[np.bool_]) -> None:
+        """Raises unless the chosen texts have the reference's ids and spans."""
+        if not chosen.any():
+            return
+        sample = batch.select(chosen)
+        wanted, spans = self._reference.encode(sample), tokens.spans[chosen[batch.owners]]
+        both_empty = (spans[:, 0] >= spans[:, 1]) & (wanted.spans[:, 0] >= wanted.spans[:, 1])
+        misplaced = sample.owners[(spans != wanted.spans).any(1) & ~both_empty]
+        for place, index in enumerate(np.flatnonzero(chosen).tolist()):
+            if place in misplaced or not np.array_equal(tokens.ids_of(index), wanted.ids_of(place)):
+                raise BackendMismatchError(f"The fast tokenizer differs from tokenizers on {batch.texts[index]!r:.60}")
 
-        def slowly(indices: Sequence[int]) -> Iterator[tuple[Any, list[list[int]]]]:
-            own = (borders[edges[index] : edges[index + 1]].tolist() for index in indices)
-            return self._reference.encode([texts[index] for index in indices], [literals[i] for i in indices], own)
-
-        if (fast := self._fast) is None:
-            results = list(slowly(range(len(texts))))
-            spans: Ints = np.array([span for _, own in results for span in own], np.int64).reshape(-1, 2)
-            return *_joined([ids for ids, _ in results]), spans, 0
-
-        without_literals = ["" if places else text for text, places in zip(texts, literals, strict=True)]
-        tokens, offsets, spans, exact = fast.encode(without_literals, borders, counts)
-        exact &= [not places for places in literals]
-        sample = [index for index in range(-self._seen % _SAMPLE_EVERY, len(texts), _SAMPLE_EVERY) if exact[index]]
-        self._seen += len(texts)
-        for index, (ids, own) in zip(sample, slowly(sample), strict=True):
-            quick = tokens[offsets[index] : offsets[index + 1]], spans[edges[index] : edges[index + 1]]
-            if not np.array_equal(ids, quick[0]) or _filled(own) != _filled(quick[1].tolist()):
-                _log.warning("The quick way of tokenizing differs on %.60r, so it is no longer used.", texts[index])
-                self._fast, self.caught_out = None, True
-                return self._touching(texts, literals, borders, counts)
-
-        if others := np.flatnonzero(~exact).tolist():
-            parts: list[Any] = [tokens[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
-            for index, (ids, own) in zip(others, slowly(others), strict=True):
-                parts[index], spans[edges[index] : edges[index + 1]] = ids, np.reshape(own, (-1, 2))
-            tokens, offsets = _joined(parts)
-        return tokens, offsets, spans, len(texts) - len(others) if isinstance(fast, Fast) else 0
-
-    def _checked_fast(self) -> Fast | Words | None:
-        names, spec = list(self.added), json.loads(self.description)
-        texts = [*PROBES, *(f"a{name}b {name}\n{name}{name} ." for name in names[:64] + names[-64:])]
+    def _checked_backend(self) -> Backend | None:
+        names, spec, core = list(self.added), json.loads(self.description), self._reference.tokenizer
+        probes = TextBatch.of([*_PROBES, *(f"a{name}b {name}\n{name}{name} ." for name in names[:64] + names[-64:])])
         try:
-            fast = Fast(spec) if is_byte_level(spec) else Words(spec, self._reference.tokenizer)
-            tokens, offsets, _, exact = fast.encode(texts, np.zeros((0, 2), np.int64), np.zeros(len(texts), np.int64))
-            for index, encoding in enumerate(self._reference.tokenizer.encode_batch(texts, add_special_tokens=False)):
-                if exact[index] and encoding.ids != tokens[offsets[index] : offsets[index + 1]].tolist():
-                    raise ValueError(f"it differs on {texts[index]!r}")
-        except ValueError as error:
-            _log.debug("This tokenizer has no quick way: %s", error)
+            backend: Backend = ByteLevelBackend(spec) if is_byte_level(spec) else WordCacheBackend(spec, core)
+            self._compare(probes, *backend.encode(probes))
+        except (ValueError, BackendMismatchError) as error:
+            _log.debug("This tokenizer has no fast backend: %s", error)
             return None
-        return fast
+        return backend
 
 
-def _joined(parts: Sequence[Any]) -> tuple[Ints, Ints]:
-    arrays = [np.asarray(part, np.int32) for part in parts]
-    return np.concatenate([np.zeros(0, np.int32), *arrays]), np.cumsum([0, *map(len, arrays)])
+def is_sampled(text: str) -> bool:
+    """Whether the reference checks this text. That depends on the text alone, and not on what came before it."""
+    return xxhash.xxh3_64_intdigest(text.encode()) % _SAMPLE_ONE_IN == 0
 
 
-def _filled(spans: list[list[int]]) -> list[list[int]]:
-    return [span for span in spans if span[0] < span[1]]
+def _replaced(batch: TextBatch, tokens: TokenBatch, chosen: NDArray[np.bool_], others: TokenBatch) -> TokenBatch:
+    """`tokens`, with those of `others` in the place of the chosen texts."""
+    ids, spans = [tokens.ids_of(index) for index in range(len(chosen))], tokens.spans.copy()
+    for place, index in enumerate(np.flatnonzero(chosen).tolist()):
+        ids[index] = others.ids_of(place)
+    spans[chosen[batch.owners]] = others.spans
+    return TokenBatch.joined(ids, spans)

@@ -1,24 +1,22 @@
-"""Encoding by `tokenizers`, which is what the ids are defined by."""
+"""Tokenizing with the `tokenizers` library. Its ids are the right ones by definition."""
 
 import bisect
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
+from turnpack.chat.tokenizer.batch import Span, TextBatch, TokenBatch
 from turnpack.chat.tokenizer.windows import WIDTH, Tokens, encode_in_windows
-
-Place: TypeAlias = tuple[int, int]
-Places: TypeAlias = Sequence[Place]
 
 _AT_ONCE = 64  # encodings are large, and few at a time stay in the processor's cache
 _DIVIDER = "\ue000turnpack\ue001"  # an added token of our own, in private-use characters
 
 
-class Reference:
+class ReferenceTokenizer:
     """A private copy of a tokenizer. `added` has its added tokens, and for each whether it is special."""
 
     def __init__(self, description: str) -> None:
@@ -28,45 +26,49 @@ class Reference:
         self.added = {token.content: token.special for token in added.values()}
         self._special_ids = [number for number, token in added.items() if token.special]
 
-    def encode(
-        self, texts: Sequence[str], literals: Sequence[Places], borders: Iterable[Places]
-    ) -> Iterator[tuple[Any, list[list[int]]]]:
-        """For each text its ids, and for each of its borders the tokens that touch it."""
-        usual = [len(text) <= WIDTH and not inside for text, inside in zip(texts, literals, strict=True)]
-        short = list(itertools.compress(texts, usual))
+    def encode(self, batch: TextBatch) -> TokenBatch:
+        ids, spans, wanted = [], [], iter(batch.spans.tolist())
+        for (own, locate), count in zip(self._each_text(batch), batch.counts.tolist(), strict=True):
+            ids.append(np.asarray(own, np.int32))
+            spans += [_touching(start, stop, locate, len(own)) for start, stop in itertools.islice(wanted, count)]
+        return TokenBatch.joined(ids, spans)
+
+    def _each_text(self, batch: TextBatch) -> Iterator[tuple[Any, Callable[[int], Any]]]:
+        """Each text's ids, and a function from the index of a token to its span of characters."""
+        usual = [len(text) <= WIDTH and not inside for text, inside in zip(batch.texts, batch.literals, strict=True)]
+        short = list(itertools.compress(batch.texts, usual))
         groups = (self.tokenizer.encode_batch(short[at : at + _AT_ONCE]) for at in range(0, len(short), _AT_ONCE))
         encodings = itertools.chain.from_iterable(groups)
-        for text, is_usual, inside, own in zip(texts, usual, literals, borders, strict=True):
-            ids: Any
-            place: Callable[[int], Any]
+        for text, is_usual, literals in zip(batch.texts, usual, batch.literals, strict=True):
             if is_usual:
                 encoding = next(encodings)
-                ids, place = encoding.ids, encoding.token_to_chars
+                yield encoding.ids, encoding.token_to_chars
             else:
                 tokens = encode_in_windows(self.tokenizer, text)
-                tokens = self._with_literals(text, tokens, inside) if inside else tokens
-                ids, place = tokens[:, 0], functools.partial(_place, tokens)
-            yield ids, [_touching(start, stop, place, len(ids)) for start, stop in own]
+                tokens = self._with_literals(text, tokens, literals) if literals else tokens
+                yield tokens[:, 0], functools.partial(_span_of, tokens)
 
-    def _with_literals(self, text: str, tokens: Tokens, literals: Places) -> Tokens:
+    def _with_literals(self, text: str, tokens: Tokens, literals: Sequence[Span]) -> Tokens:
         """Encodes again what lies between the template's own special tokens, wherever it holds a literal."""
         starts = [start for start, _ in literals]
 
-        def holding(start: int, stop: int) -> Places:
+        def holding(start: int, stop: int) -> Sequence[Span]:
             return literals[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, stop)]
 
-        specials = ((t, *_place(tokens, t)) for t in np.flatnonzero(np.isin(tokens[:, 0], self._special_ids)).tolist())
+        specials = (
+            (t, *_span_of(tokens, t)) for t in np.flatnonzero(np.isin(tokens[:, 0], self._special_ids)).tolist()
+        )
         own = [t for t, a, b in specials if self.added.get(text[a:b].strip()) and not holding(a, b)]
         pieces = []
         for before, after in itertools.pairwise([-1, *own, len(tokens)]):
-            start = _place(tokens, before)[1] if before >= 0 else 0
-            stop = _place(tokens, after)[0] if after < len(tokens) else len(text)
+            start = _span_of(tokens, before)[1] if before >= 0 else 0
+            stop = _span_of(tokens, after)[0] if after < len(tokens) else len(text)
             inside = holding(start, stop)
             pieces.append(self._as_text(text, start, stop, inside) if inside else tokens[before + 1 : after])
             pieces.append(tokens[after : after + 1])
         return np.concatenate(pieces)
 
-    def _as_text(self, text: str, start: int, stop: int, literals: Places) -> Tokens:
+    def _as_text(self, text: str, start: int, stop: int, literals: Sequence[Span]) -> Tokens:
         def between(start: int, stop: int) -> Tokens:
             lead = _DIVIDER if start else ""  # some tokenizers treat the very start of a text differently
             tokens = encode_in_windows(self._splitting, lead + text[start:stop])[bool(lead) :]
@@ -90,13 +92,14 @@ class Reference:
         return tokenizer
 
 
-def _place(tokens: Tokens, index: int) -> Place:
+def _span_of(tokens: Tokens, index: int) -> Span:
     return int(tokens[index, 1]), int(tokens[index, 2])
 
 
-def _touching(start: int, stop: int, place: Callable[[int], Any], count: int) -> list[int]:
-    first = bisect.bisect_left(range(count), (start,), key=place)
-    last = bisect.bisect_left(range(count), (stop,), first, key=place)
-    while first and place(first - 1)[1] > start:
+def _touching(start: int, stop: int, locate: Callable[[int], Any], count: int) -> list[int]:
+    """The span of the tokens that touch a span of characters."""
+    first = bisect.bisect_left(range(count), (start,), key=locate)
+    last = bisect.bisect_left(range(count), (stop,), first, key=locate)
+    while first and locate(first - 1)[1] > start:
         first -= 1
     return [first, last]

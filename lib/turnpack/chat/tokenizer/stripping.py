@@ -3,13 +3,13 @@
 Such a token stands for its own spelling alone. A span that reaches only the white space does not hold it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from turnpack.values import Ints
+from turnpack.chat.tokenizer.batch import TextBatch, TokenBatch
 
 
 @dataclass(frozen=True)
@@ -29,23 +29,20 @@ class StrippingTokens:
             {number: token.content.strip() for number, token in added.items() if token.rstrip},
         )
 
-    def narrow(
-        self, spans: Ints, tokens: Ints, offsets: Ints, texts: Sequence[str], borders: Ints, counts: Ints
-    ) -> Ints:
-        """`spans` without such a token at either end. The arguments are those and the results of `Encoder.encode`."""
+    def narrow(self, batch: TextBatch, tokens: TokenBatch) -> TokenBatch:
+        """Takes such a token off either end of a span that reaches only its white space."""
         if not (self.left or self.right):
-            return spans
+            return tokens
+        spans, owners = tokens.spans.copy(), batch.owners
         filled = np.flatnonzero(spans[:, 0] < spans[:, 1])
-        owners = np.repeat(np.arange(len(texts)), counts)
-        firsts, lasts = (tokens[spans[filled] + offsets[owners[filled], None] - [0, 1]]).T
-        narrowed = spans.copy()
+        firsts, lasts = tokens.ids[spans[filled] + tokens.offsets[owners[filled], None] - [0, 1]].T
         for at in np.flatnonzero(np.isin(firsts, list(self.right))).tolist():
             span = filled[at]
-            narrowed[span, 0] += _follows(texts[owners[span]], int(borders[span, 0]), self.right[firsts[at]])
+            spans[span, 0] += _follows(batch.texts[owners[span]], int(batch.spans[span, 0]), self.right[firsts[at]])
         for at in np.flatnonzero(np.isin(lasts, list(self.left))).tolist():
             span = filled[at]
-            narrowed[span, 1] -= _precedes(texts[owners[span]], int(borders[span, 1]), self.left[lasts[at]])
-        return np.maximum.accumulate(narrowed, axis=1)
+            spans[span, 1] -= _precedes(batch.texts[owners[span]], int(batch.spans[span, 1]), self.left[lasts[at]])
+        return tokens._replace(spans=np.maximum.accumulate(spans, axis=1))
 
 
 def _is_space(character: str) -> bool:

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from turnpack.chat.tokenizer.batch import TextBatch, TokenBatch
 from turnpack.chat.tokenizer.byte_level import components
-from turnpack.values import Ints
 
 _CUT = re.compile(r"(?= [A-Za-z0-9])(?<=[A-Za-z0-9,.])")
 _ACROSS = re.compile(r"[A-Za-z0-9,.][ ▁]")
@@ -25,7 +26,7 @@ _BPE_OPTIONS = ("dropout", "ignore_merges", "end_of_word_suffix", "continuing_su
 _MOST_WORDS, _LONGEST_MEAN, _IN_A_LINE = 2**18, 32, 128
 
 
-class Words:
+class WordCacheBackend:
     """Raises `ValueError`, saying why, for a tokenizer whose words may depend on each other."""
 
     def __init__(self, spec: dict[str, Any], tokenizer: Any) -> None:
@@ -33,8 +34,8 @@ class Words:
         self._tokenizer = tokenizer
         self._known: dict[str, bytes] = {}  # for each token of a word, its id, start and stop as int32
 
-    def encode(self, texts: Sequence[str], borders: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, Any]:
-        """As `Encoder.encode`, and for each text whether the result holds."""
+    def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
+        texts, borders, counts = batch.texts, batch.spans, batch.counts
         split = [_CUT.split(text) for text in texts]
         exact = np.fromiter(map(_is_suitable, texts, split), bool, len(texts))
         split = [own if usable else [] for own, usable in zip(split, exact, strict=True)]
@@ -50,7 +51,8 @@ class Words:
         ids, starts, stops = table.T
         spans = np.stack([np.searchsorted(stops + shift, start, "right"), np.searchsorted(starts + shift, stop)], 1)
         own_spans = spans - np.repeat(offsets[:-1], counts)[:, None]
-        return ids.copy(), offsets, own_spans.clip(0, np.repeat(np.diff(offsets), counts)[:, None]), exact
+        own_spans = own_spans.clip(0, np.repeat(np.diff(offsets), counts)[:, None])
+        return TokenBatch(ids.copy(), offsets, own_spans), exact
 
     def _learnt(self, words: Sequence[str]) -> dict[str, bytes]:
         known = self._known = self._known if len(self._known) < _MOST_WORDS else {}

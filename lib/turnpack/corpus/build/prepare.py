@@ -1,6 +1,7 @@
 """prepare: rows to a Corpus, with every row accounted for."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from turnpack.chat.cut import Overlong
-from turnpack.chat.format import ChatFormat, internals_of, with_internals
+from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.history import History
 from turnpack.chat.mask import TrainOn
-from turnpack.chat.tokenizer.encoder import encoder_for
+from turnpack.chat.tokenize import reference_only
+from turnpack.chat.tokenizer.encoder import BackendMismatchError
 from turnpack.corpus.build.folder import prepare_folder
-from turnpack.corpus.build.shard_maker import InexactError, ShardMaker
+from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.stateful import Watched
 from turnpack.corpus.build.steps import Step
 from turnpack.corpus.build.workers import Workers, as_workers, shards_of
@@ -103,13 +105,13 @@ def prepare(
 
     try:
         return build(recipe)
-    except InexactError:
+    except BackendMismatchError as error:
         if isinstance(data, Iterator):
             raise RuntimeError(
                 "The fast tokenizer failed a check, and this data cannot be read again. Pass a list."
             ) from None
-    careful = with_internals(chat, encoder=encoder_for(internals_of(chat).encoder.description, False))
-    return build(dataclasses.replace(recipe, chat=careful))
+        logging.getLogger("turnpack").warning("%s, so all rows are done again without it.", error)
+    return build(dataclasses.replace(recipe, chat=reference_only(chat)))
 
 
 def _watched(recipe: ShardMaker) -> ShardMaker:

@@ -27,10 +27,6 @@ from turnpack.rows.readers.row_blocks import Block
 _SPLIT = Note("split where the template rewrites history")
 
 
-class InexactError(Exception):
-    """The fast tokenizer failed a check on the data, so nothing that it did can be kept."""
-
-
 @dataclass(frozen=True)
 class ShardMaker:
     """All that decides what a row becomes. It is what workers are sent."""
@@ -55,10 +51,7 @@ class ShardMaker:
             raise TypeError("steps must be a list of functions, each from a Conversation to one, several or none.")
 
     def __call__(self, blocks: Sequence[Block]) -> tuple[Shard, Report]:
-        trusted = not internals_of(self.chat).encoder.caught_out
         results = [self._block(block) for block in blocks]
-        if trusted and internals_of(self.chat).encoder.caught_out:
-            raise InexactError
         pieces = [piece for piece, _ in results if piece is not None]
         return make_shard(pieces, internals_of(self.chat).vision), combined(report for _, report in results)
 
