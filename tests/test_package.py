@@ -48,7 +48,7 @@ def test_imports_run_one_way_and_only_adapters_import_frameworks():
         assert frameworks <= (allowed if package == "turnpack_adapters" else set()), name
         if package == "turnpack" and layer in MAY_IMPORT:
             layers = {module.split(".")[1] for module in imported if module.startswith("turnpack.")}
-            assert layers <= MAY_IMPORT[layer] | {"values", "errors", "notes"}, name
+            assert layers <= MAY_IMPORT[layer] | {"values", "errors", "notes", "keys", "progress"}, name
 
 
 def test_importing_turnpack_loads_no_heavy_library():

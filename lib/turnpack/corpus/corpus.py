@@ -5,7 +5,7 @@ import json
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from pathlib import Path
 from typing import Any, overload
 
@@ -15,13 +15,13 @@ import xxhash
 from turnpack.batching.table import Tabulated, checked, origin_of, table_of
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.vision import Vision
-from turnpack.corpus.build.workers import progress
 from turnpack.corpus.report import Count, Report, combined, measured
 from turnpack.corpus.selection import Selection
 from turnpack.corpus.shard import Details, Piece, Shard, checksum, make_shard
 from turnpack.corpus.storage.manifest import Manifest, read_manifest
 from turnpack.corpus.storage.shard_file import Mapped
 from turnpack.errors import DataError, require_count
+from turnpack.progress import progress
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER, is_instance
 from turnpack.values import Example, Ints, Pixels, element_of
 
@@ -51,10 +51,11 @@ class Corpus(Tabulated[Selection]):
             require_count("pad_id", pad_id, 0)
             pad_id = int(pad_id)
         elements: Any = examples
+        total = len(examples) if isinstance(examples, Sized) else None
         if is_instance(examples, "grain", "MapDataset"):  # by index, as Grain's iterator passes over `None`
             elements = map(functools.partial(element_of, examples), range(len(elements)))
         pieces, reports, pixels = [], [], None
-        for index, element in enumerate(progress(elements)):
+        for index, element in enumerate(progress(elements, "preparing", total=total)):
             example = None if element is None else checked(element, index)
             if example is None or not example.weights[1:].any():
                 reason = DROPPED_BY_USER if example is None else "nothing to train"

@@ -5,12 +5,11 @@ import multiprocessing.spawn
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
-
-from tqdm import tqdm
+from typing import Protocol, TypeVar
 
 from turnpack.batching.processes import Pool
 from turnpack.errors import require_count
+from turnpack.progress import progress
 from turnpack.rows.readers.row_blocks import Block
 
 Job = TypeVar("Job")
@@ -42,21 +41,17 @@ def shards_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     """Groups by the data alone. Shards grow, so that small data keeps workers busy and large data has few files."""
     group: list[Block] = []
     rows = size = all_rows = all_size = 0
-    with progress() as bar:
+    with progress(None, "preparing") as bar:
         for block in blocks:
             group.append(block)
             rows, size = rows + len(block), size + block.records.nbytes
             if rows >= _target(all_rows, *_ROWS) or size >= _target(all_size, *_BYTES):
                 yield group
+                bar.total = block.progress and round((all_rows + rows) / block.progress)
                 bar.update(rows)
                 group, all_rows, all_size, rows, size = [], all_rows + rows, all_size + size, 0, 0
         if group:
             yield group
-
-
-def progress(rows: Iterable[Any] | None = None) -> Any:
-    """A bar that shows only on a terminal, and only once the work has taken a second."""
-    return tqdm(rows, desc="preparing", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
 
 def _target(so_far: int, least: int, most: int) -> int:

@@ -1,6 +1,7 @@
 """Data files: their format and compression by their names, and their blocks of rows."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import itertools
@@ -22,7 +23,7 @@ from turnpack.rows.readers.file_types.csv_files import csv_blocks
 from turnpack.rows.readers.file_types.json_files import document_blocks, has_one_row_a_line, line_blocks
 from turnpack.rows.readers.file_types.pandas_layouts import card_csv_blocks
 from turnpack.rows.readers.file_types.text_encoding import UTF_8, as_utf8
-from turnpack.rows.readers.row_blocks import Block
+from turnpack.rows.readers.row_blocks import Block, as_part
 
 _Open: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -94,12 +95,33 @@ class File:
 
 def file_blocks(files: Iterable[File], settings: Settings, lazy: bool) -> Iterator[Block]:
     """With `lazy`, blocks refer to their file where they can. An archive is opened once for all its members."""
-    for _, group in itertools.groupby(files, lambda file: file.path):
-        together = list(group)
+    groups = [list(group) for _, group in itertools.groupby(files, lambda file: file.path)]
+    sizes = [max(_local_size(group[0]), 1) for group in groups]  # remote files count alike, which spares requests
+    before, total = 0.0, sum(sizes)
+    for together, size in zip(groups, sizes, strict=True):
+        share = size / total / len(together)
         with _faults(together[0].name), _archive(together[0]) as archive:
             for file in together:
                 with _faults(file.name):
-                    yield from _blocks(file, functools.partial(_opened, file, archive), settings, lazy)
+                    yield from as_part(_measured_blocks(file, archive, settings, lazy), before, share)
+                before += share
+
+
+def _local_size(file: File) -> int:
+    return os.path.getsize(file.path) if file.is_local and os.path.exists(file.path) else 0
+
+
+def _measured_blocks(file: File, archive: zipfile.ZipFile | None, settings: Settings, lazy: bool) -> Iterator[Block]:
+    """Unless its format counts its rows, a file's progress is the position in its stored, maybe compressed, bytes."""
+    streams: list[Any] = []
+    for block in _blocks(file, functools.partial(_opened, file, archive, streams.append), settings, lazy):
+        stored = streams[-1]
+        if block.progress is None and stored.closed:
+            block = dataclasses.replace(block, progress=1.0)
+        elif block.progress is None:
+            size = archive.getinfo(file.member).file_size if archive and file.member else getattr(stored, "size", 0)
+            block = dataclasses.replace(block, progress=min(stored.tell() / size, 1) if size else None)
+        yield block
 
 
 def _blocks(file: File, opened: _Open, settings: Settings, lazy: bool) -> Iterator[Block]:
@@ -160,12 +182,15 @@ def _archive(file: File) -> Iterator[zipfile.ZipFile | None]:
 
 
 @contextlib.contextmanager
-def _opened(file: File, archive: zipfile.ZipFile | None) -> Iterator[IO[bytes]]:
+def _opened(
+    file: File, archive: zipfile.ZipFile | None, on_open: Callable[[Any], None] = lambda stored: None
+) -> Iterator[IO[bytes]]:
     try:
         stored: Any = archive.open(file.member) if archive and file.member else file.fs.open(file.path, "rb")
     except RuntimeError as error:  # a password, or a method that Python lacks
         raise DataError(f"Cannot open {file.name}: {error}. Unpack it.", reason="unreadable file") from None
     with stored as stream:
+        on_open(stream)
         if file.codec == "zstd":  # fsspec would need a further package
             import pyarrow as pa
 

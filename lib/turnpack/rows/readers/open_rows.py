@@ -16,7 +16,7 @@ from turnpack.rows.readers.file_types.text_encoding import UTF_8, encoding_name
 from turnpack.rows.readers.files import File, Settings, file_blocks
 from turnpack.rows.readers.find_files import find_files
 from turnpack.rows.readers.reader import Reader, as_instructed, joined
-from turnpack.rows.readers.row_blocks import object_blocks
+from turnpack.rows.readers.row_blocks import object_blocks, with_progress
 from turnpack.rows.readers.splits import ALL
 from turnpack.values import element_of
 
@@ -75,11 +75,11 @@ def _open_objects(data: Any) -> Reader:
     if is_instance(data, "pandas", "DataFrame"):
         from turnpack.rows.readers.file_types.arrow_tables import frame_rows
 
-        return Reader(lambda _: object_blocks(frame_rows(data)))
+        return Reader(lambda _: with_progress(object_blocks(frame_rows(data)), len(data)))
     if isinstance(data, list | tuple):
-        return Reader(lambda _: object_blocks(data))
+        return Reader(lambda _: with_progress(object_blocks(data), len(data)))
     if is_instance(data, "grain", "MapDataset"):  # by index, as Grain's iterator passes over dropped rows
-        return Reader(lambda _: object_blocks(map(copied, _elements(data))))
+        return Reader(lambda _: with_progress(object_blocks(map(copied, _elements(data))), len(data)))
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
         raise TypeError(
             f"Cannot read rows from a {type(data).__name__}. Give a path, a glob, a Hub name, a Dataset, "
@@ -142,4 +142,4 @@ def _open_dataset(data: Any) -> Reader:
         files = files_signature(entry["filename"] for entry in data.cache_files)
         return files and f"{files} {Hasher.hash(data)}"
 
-    return Reader(functools.partial(dataset_blocks, data), sign)
+    return Reader(lambda lazy: with_progress(dataset_blocks(data, lazy), len(data)), sign)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from turnpack.errors import DataError
-from turnpack.rows.readers.row_blocks import Block
+from turnpack.rows.readers.row_blocks import Block, as_part, with_progress
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,11 @@ def joined(readers: Sequence[Reader], label: str = "") -> Reader:
         signatures = [reader.signature for reader in readers]
         return None if None in signatures else repr([label, signatures])
 
-    return Reader(lambda lazy: (block for reader in readers for block in reader.read(lazy)), sign)
+    def read(lazy: bool) -> Iterator[Block]:
+        for number, reader in enumerate(readers):
+            yield from as_part(reader.read(lazy), number / len(readers), 1 / len(readers))
+
+    return Reader(read, sign)
 
 
 def as_instructed(split: str | None, open_split: Callable[[str | None], Reader]) -> Reader:
@@ -71,6 +75,6 @@ def _sliced(instruction: str, whole: Reader) -> Reader:
         except (ValueError, AssertionError) as error:
             text = f"Cannot take {instruction!r}: {error} Write split= as in 'train[:100]' or 'train[10%:]+test'."
             raise DataError(text, reason="no such split") from None
-        return whole.between(part.from_, part.to, lazy)
+        return with_progress(whole.between(part.from_, part.to, lazy), part.to - part.from_)
 
     return Reader(read, whole.sign)

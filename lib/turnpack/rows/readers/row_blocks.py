@@ -1,5 +1,6 @@
 """Rows in blocks that are cheap to read, to hash and to send to a worker, as they are not parsed yet."""
 
+import dataclasses
 import io
 import itertools
 import pickle
@@ -35,12 +36,18 @@ class Records(Protocol):
 
 @dataclass(frozen=True)
 class Block:
-    """Rows that follow each other in one file. `first` is the number of the first in the whole source."""
+    """Rows that follow each other in one file.
+
+    Attributes:
+        first: The number of the first row in the whole source.
+        progress: Roughly what share of the source is read with this block, if that is known. It is for progress bars.
+    """
 
     records: Records
     file: str | None = None
     lines: Sequence[int] | None = None
     first: int = 0
+    progress: float | None = None
 
     def __len__(self) -> int:
         return len(self.records)
@@ -109,6 +116,20 @@ def object_blocks(rows: Iterable[Any], file: str | None = None) -> Iterator[Bloc
         size = _rough_size(first)
         some = [first, *itertools.islice(stream, min(BLOCK_BYTES // size, BLOCK_ROWS - 1))]
         yield Block(Objects(some, size * len(some)), file)
+
+
+def with_progress(blocks: Iterable[Block], rows: int) -> Iterator[Block]:
+    """Sets the progress of blocks that are known to hold `rows` rows in all."""
+    done = 0
+    for block in blocks:
+        done += len(block)
+        yield dataclasses.replace(block, progress=done / max(rows, done, 1))
+
+
+def as_part(blocks: Iterable[Block], before: float, share: float) -> Iterator[Block]:
+    """Sets the progress of blocks that are `share` of a source, and come after the share `before`."""
+    for block in blocks:
+        yield block if block.progress is None else dataclasses.replace(block, progress=before + share * block.progress)
 
 
 def _rough_size(value: Any, depth: int = 0) -> int:

@@ -12,7 +12,7 @@ import xxhash
 
 from turnpack.errors import DataError
 from turnpack.rows.limits import parse_json
-from turnpack.rows.readers.row_blocks import BLOCK_ROWS, Block, object_blocks
+from turnpack.rows.readers.row_blocks import BLOCK_ROWS, Block, object_blocks, with_progress
 
 _Restore: TypeAlias = Callable[[Any], Any]
 
@@ -72,7 +72,11 @@ class WholeDataset:
 
 
 def parquet_blocks(stream: IO[bytes], name: str) -> Iterator[Block]:
-    return _blocks(_guarded(lambda: pq.ParquetFile(stream).iter_batches(_READ_ROWS), name, "Parquet"), name)
+    def blocks() -> Iterator[Block]:
+        file = pq.ParquetFile(stream)
+        return with_progress(_blocks(file.iter_batches(_READ_ROWS), name), file.metadata.num_rows)
+
+    return _guarded(blocks, name, "Parquet")
 
 
 def arrow_blocks(stream: IO[bytes], name: str) -> Iterator[Block]:
