@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "batching": {"batching"},
     "chat": {"chat", "rows"},
     "corpus": {"corpus", "chat", "rows", "batching"},
+    "recipe": {"recipe", "corpus", "rows"},
 }
 
 

@@ -15,10 +15,13 @@ _HOMES = {
     "batching.dataset": ("Batches", "batches"),
     "chat.format": ("ChatFormat",),
     "chat.transforms": ("Mask", "Render", "Tokenize", "Truncate", "encode"),
+    "corpus.deduplicate": ("deduplicate",),
     "corpus.mix": ("mix",),
     "corpus.split": ("split",),
     "corpus.corpus": ("Corpus",),
     "corpus.build.prepare": ("prepare",),
+    "recipe.recipe": ("Recipe",),
+    "rows.decontamination.step": ("Decontaminate",),
     "rows.normalize": ("Normalize",),
     "rows.source": ("source",),
 }
@@ -29,8 +32,11 @@ if TYPE_CHECKING:
     from turnpack.chat.transforms import Mask, Render, Tokenize, Truncate, encode
     from turnpack.corpus.build.prepare import prepare
     from turnpack.corpus.corpus import Corpus
+    from turnpack.corpus.deduplicate import deduplicate
     from turnpack.corpus.mix import mix
     from turnpack.corpus.split import split
+    from turnpack.recipe.recipe import Recipe
+    from turnpack.rows.decontamination.step import Decontaminate
     from turnpack.rows.normalize import Normalize
     from turnpack.rows.source import source
 else:
@@ -52,11 +58,13 @@ __all__ = [
     "Conversation",
     "Corpus",
     "DataError",
+    "Decontaminate",
     "Example",
     "Mask",
     "Message",
     "Normalize",
     "Origin",
+    "Recipe",
     "Render",
     "TemplateError",
     "Tokenize",
@@ -65,6 +73,7 @@ __all__ = [
     "batches",
     "chain",
     "collate",
+    "deduplicate",
     "encode",
     "micro_batches",
     "mix",

@@ -7,7 +7,7 @@ import pytest
 
 from tests.rows.samples import QA, A, U, call, calling, jsonl
 from turnpack import DataError, source
-from turnpack.rows.readers import hub
+from turnpack.rows.readers.locations import is_hub_name
 from turnpack.rows.readers.open_rows import open_rows
 
 MIXED = [{"messages": [U, calling(call("bake", minutes=minutes, day="2024-01-02")), A]} for minutes in (1, 1.5)]
@@ -81,7 +81,7 @@ def test_a_name_that_cannot_be_loaded_says_that_it_is_no_file_either(read, monke
 
 @pytest.mark.parametrize("location", ["data/chats.jsonl", "./chats", "/data/chats", "a/b/c", "data/*", "s3://a/b"])
 def test_a_path_is_not_taken_for_a_hub_name(location):
-    assert not hub.is_name(location)
+    assert not is_hub_name(location)
 
 
 def test_saved_and_loaded_splits_give_train_unless_another_is_named(read, tmp_path):

@@ -36,6 +36,7 @@ from turnpack.corpus.storage.shard_file import (
     write_whole,
 )
 from turnpack.errors import DataError, RowError
+from turnpack.rows.decontamination.step import Decontaminate
 from turnpack.rows.readers.reader import Reader
 from turnpack.rows.readers.row_blocks import Block
 
@@ -202,6 +203,7 @@ def _lacks_images(report: Report) -> bool:
 def _recipe_key(recipe: ShardMaker, version: str | None) -> str:
     maker = recipe.reshape.maker
     functions = [maker if isinstance(maker, str) else maker is not None, len(recipe.steps), version]
+    functions += [step.fingerprint for step in (*recipe.steps, *recipe.screens) if isinstance(step, Decontaminate)]
     normalize = dataclasses.asdict(recipe.normalize)
     normalize["media_folder"] = normalize["media_folder"] and os.path.abspath(
         os.path.expanduser(normalize["media_folder"])

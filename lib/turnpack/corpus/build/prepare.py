@@ -18,13 +18,14 @@ from turnpack.chat.tokenizer.encoder import BackendMismatchError
 from turnpack.corpus.build.folder import prepare_folder
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.stateful import Watched
-from turnpack.corpus.build.steps import Step
+from turnpack.corpus.build.steps import Step, parted
 from turnpack.corpus.build.workers import Workers, as_workers, shards_of
 from turnpack.corpus.corpus import Corpus, announced, fingerprint_of
 from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
 from turnpack.corpus.selection import Selection
 from turnpack.corpus.shard import Shard
 from turnpack.errors import OnError
+from turnpack.rows.decontamination.step import Decontaminate
 from turnpack.rows.makers.reshape import Maker, Reshape
 from turnpack.rows.normalize import Normalize
 from turnpack.rows.readers.open_rows import open_rows
@@ -79,9 +80,9 @@ def prepare(
     """
     max_len = int(max_len) if isinstance(max_len, np.integer) else max_len
     normalize = Normalize(roles=roles, media_folder=media_folder, allow_urls=allow_urls, allow_any_path=allow_any_path)
-    own_steps = (steps,) if callable(steps) else tuple(steps)
+    own_steps, screens = parted((steps,) if callable(steps) else steps)
     recipe = ShardMaker(
-        chat, Reshape(maker, columns), normalize, own_steps, train_on, history, max_len, overlong, on_error
+        chat, Reshape(maker, columns), normalize, own_steps, train_on, history, max_len, overlong, on_error, screens
     )
     run = as_workers(workers)
     if run is not map:
@@ -117,7 +118,8 @@ def prepare(
 def _watched(recipe: ShardMaker) -> ShardMaker:
     maker = recipe.reshape.maker
     reshape = dataclasses.replace(recipe.reshape, maker=Watched(maker) if callable(maker) else maker)
-    return dataclasses.replace(recipe, reshape=reshape, steps=tuple(map(Watched, recipe.steps)))
+    steps = tuple(step if isinstance(step, Decontaminate) else Watched(step) for step in recipe.steps)
+    return dataclasses.replace(recipe, reshape=reshape, steps=steps)
 
 
 def _in_memory(reader: Reader, recipe: ShardMaker, workers: Workers) -> Corpus:

@@ -1,8 +1,8 @@
 """The chunked path: blocks of rows to a shard and its accounts, with one tokenizer call a block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from turnpack.chat.cut import Overlong
 from turnpack.chat.format import ChatFormat, internals_of
@@ -19,12 +19,14 @@ from turnpack.corpus.report import Report, combined
 from turnpack.corpus.shard import Piece, Shard, make_shard
 from turnpack.errors import DataError, OnError, RowError, require_choice, require_count
 from turnpack.notes import Note
+from turnpack.rows.decontamination.step import CONTAMINATED, Decontaminate
 from turnpack.rows.makers.reshape import Reshape
 from turnpack.rows.normalize import Normalize, other_columns, renormalize
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.rows.readers.row_blocks import Block
 
 _SPLIT = Note("split where the template rewrites history")
+_Made: TypeAlias = tuple[int, int, Any]  # a row's index in its block, its key, and a conversation that it gives
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class ShardMaker:
     max_len: int | None
     overlong: Overlong
     on_error: OnError
+    screens: tuple[Decontaminate, ...] = ()
 
     def __post_init__(self) -> None:
         require_format(self.chat)
@@ -63,6 +66,16 @@ class ShardMaker:
         ledger = Ledger(block)
         renderings: list[Rendered] = []
         sources: list[Source] = []
+        for index, key, conversation in self._screened(self._conversations(block, ledger), ledger):
+            columns = other_columns(conversation)
+            for rendered in self._rendered(conversation, index, ledger):
+                renderings.append(rendered)
+                sources.append((index, key, columns))
+        if not renderings:
+            return None, ledger.report(set(), {})
+        return make_piece(tokenize(self.chat, renderings), sources, ledger, self.train_on, self.max_len, self.overlong)
+
+    def _conversations(self, block: Block, ledger: Ledger) -> Iterator[_Made]:
         for index in range(len(block)):
             try:
                 row = self.reshape(block.row(index))
@@ -75,15 +88,18 @@ class ShardMaker:
                         if not (note.lasting and self.steps):  # a step may mend it, and else it is found again
                             ledger.note(note, index)
                     for conversation in self._stepped(normal, index, ledger) if self.steps else (normal,):
-                        columns = other_columns(conversation)
-                        for rendered in self._rendered(conversation, index, ledger):
-                            renderings.append(rendered)
-                            sources.append((index, key, columns))
+                        yield index, key, conversation
             except RowError as error:
                 self._fail(error, index, ledger)
-        if not renderings:
-            return None, ledger.report(set(), {})
-        return make_piece(tokenize(self.chat, renderings), sources, ledger, self.train_on, self.max_len, self.overlong)
+
+    def _screened(self, made: Iterable[_Made], ledger: Ledger) -> Iterable[_Made]:
+        for screen in self.screens:
+            made = list(made)
+            found = screen.matches([conversation for *_, conversation in made])
+            for number, text in found.items():
+                ledger.fault(DataError(text, reason=CONTAMINATED), made[number][0])
+            made = [one for number, one in enumerate(made) if number not in found]
+        return made
 
     def _stepped(self, conversation: Any, index: int, ledger: Ledger) -> Iterator[Any]:
         try:
@@ -110,5 +126,5 @@ class ShardMaker:
 
     def _fail(self, error: RowError, index: int, ledger: Ledger) -> None:
         ledger.fault(error, index)
-        if error.reason != DROPPED_BY_USER:
+        if error.reason not in (DROPPED_BY_USER, CONTAMINATED):
             error.handle(self.on_error)

@@ -7,7 +7,6 @@ import io
 import itertools
 import lzma
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -23,13 +22,11 @@ from turnpack.rows.readers.file_types.csv_files import csv_blocks
 from turnpack.rows.readers.file_types.json_files import document_blocks, has_one_row_a_line, line_blocks
 from turnpack.rows.readers.file_types.pandas_layouts import card_csv_blocks
 from turnpack.rows.readers.file_types.text_encoding import UTF_8, as_utf8
+from turnpack.rows.readers.locations import CODECS, EXTENSION, KINDS
 from turnpack.rows.readers.row_blocks import Block, as_part
 
 _Open: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
 
-_KINDS = ("jsonl", "ndjson", "json", "parquet", "pq", "arrow", "feather", "csv", "tsv", "txt", "xlsx")
-_CODECS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zip": None, "zst": "zstd", "zstd": "zstd"}
-EXTENSION = re.compile(rf"\.(?:({'|'.join(_KINDS)})(?:\.({'|'.join(_CODECS)}))?|zip)$", re.IGNORECASE)
 _HEAD_BYTES = 2**16
 
 
@@ -74,7 +71,7 @@ class File:
     @property
     def codec(self) -> str | None:
         extension = EXTENSION.search(self.name.lower())
-        return _CODECS.get(extension[2]) if extension else None
+        return CODECS.get(extension[2]) if extension else None
 
     @property
     def is_local(self) -> bool:
@@ -142,8 +139,8 @@ def _blocks(file: File, opened: _Open, settings: Settings, lazy: bool) -> Iterat
                 yield from csv_blocks(stream, file.name, settings.expected, kind, settings.separator)
         case None:
             raise DataError(
-                f"Cannot tell the format of {file.name}. Save it as one of .{', .'.join(_KINDS)} and end its name "
-                f"so, followed by one of .{', .'.join(_CODECS)} if it is compressed.",
+                f"Cannot tell the format of {file.name}. Save it as one of .{', .'.join(KINDS)} and end its name "
+                f"so, followed by one of .{', .'.join(CODECS)} if it is compressed.",
                 reason="unknown format",
             )
         case _:

@@ -12,7 +12,8 @@ from fsspec.utils import glob_translate
 
 from turnpack.errors import DataError
 from turnpack.rows.limits import listed
-from turnpack.rows.readers.files import EXTENSION, File
+from turnpack.rows.readers.files import File
+from turnpack.rows.readers.locations import EXTENSION
 from turnpack.rows.readers.splits import ALL, has_word, in_split, log_unread, split_of
 
 _Found: TypeAlias = list[tuple[str, File]]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import re
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -18,16 +17,12 @@ from turnpack.errors import DataError
 from turnpack.rows.limits import listed
 from turnpack.rows.readers.file_signatures import files_signature
 from turnpack.rows.readers.file_types.text_encoding import UTF_8, encoding_name
-from turnpack.rows.readers.files import EXTENSION, File, Settings
+from turnpack.rows.readers.files import File, Settings
 from turnpack.rows.readers.find_files import unpacked
+from turnpack.rows.readers.locations import EXTENSION
 from turnpack.rows.readers.splits import ALL
 
 _OF_NO_CELL = ("encoding", "chunksize", "memory_map")
-
-
-def is_name(location: str) -> bool:
-    shaped = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location)
-    return bool(shaped) and not EXTENSION.search(location) and not os.path.exists(location)
 
 
 def has_card(location: str) -> bool:

@@ -1,0 +1,6 @@
+"""A run's data from one YAML file.
+
+In comes the file, and out go calls of the public functions with its keys as their arguments. `document` parses it,
+`signatures` says which keys there are, `sections` checks them, `paths` and `functions` resolve what they name, and
+`recipe` makes the calls. It may import the public names and `rows`, and loads nothing heavy before it builds.
+"""

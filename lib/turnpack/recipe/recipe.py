@@ -1,0 +1,120 @@
+"""Recipe: the calls that a file's sections stand for."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import turnpack
+from turnpack.errors import DataError
+from turnpack.recipe.document import read_document
+from turnpack.recipe.functions import loaded
+from turnpack.recipe.sections import Sections, read_sections
+
+if TYPE_CHECKING:
+    from turnpack import Batches, ChatFormat, Corpus, Decontaminate
+    from turnpack.corpus.split import Splits
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """A run's data, from one YAML file whose keys are the arguments of the library's own functions.
+
+    `Recipe.from_file` makes it. docs/recipes.md describes the file.
+    """
+
+    _file: str
+    _sections: Sections
+
+    @staticmethod
+    def from_file(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> "Recipe":
+        """Reads the file and checks its keys, values and paths. It loads no model, and runs none of the user's code.
+
+        A fault is a `DataError` that names its line. The file cannot allow a model's own code to run: only
+        `trust_remote_code` here can.
+        """
+        folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
+        return Recipe(os.fspath(path), read_sections(read_document(path), folder, trust_remote_code))
+
+    @property
+    def sources(self) -> Mapping[str, Mapping[str, Any]]:
+        """The arguments of `prepare` for each source, by its name."""
+        return self._sections.sources
+
+    @property
+    def out(self) -> str | None:
+        """The folder or URL under which each source has its own."""
+        return self._sections.out
+
+    @property
+    def batching(self) -> Mapping[str, Any]:
+        """The arguments of `batches` that the file gives."""
+        return self._sections.batches
+
+    @functools.cached_property
+    def chat(self) -> "ChatFormat":
+        """The model's format, which is loaded when it is first asked for."""
+        options = dict(self._sections.chat)
+        with self._in("chat"):
+            return turnpack.ChatFormat.from_pretrained(options.pop("model"), **options)
+
+    def build(self) -> "Splits":
+        """The train, validation and test parts. With `out`, a source that has not changed is opened, not prepared.
+
+        Each source is prepared and decontaminated. Then duplicates are dropped, each source is split, and the
+        training parts are mixed. The held-out parts hold each of their examples once, whatever the weights.
+        """
+        from turnpack.corpus.split import Splits
+
+        sections = self._sections
+        with self._in("decontaminate"):
+            screens = [turnpack.Decontaminate(**loaded(arguments)) for arguments in sections.decontaminate]
+        corpora = {name: self._prepared(name, screens) for name in sections.sources}
+        if sections.deduplicate:
+            corpora = turnpack.deduplicate(corpora)
+        with self._in("split"):
+            parts = [
+                Splits(whole, whole[:0], whole[:0])
+                if sections.split is None
+                else turnpack.split(whole, **sections.split)
+                for whole in corpora.values()
+            ]
+        if len(parts) == 1 and sections.mix is None:
+            return parts[0]
+        train, validation, test = (dict(zip(corpora, side, strict=True)) for side in zip(*parts, strict=True))
+        with self._in("mix"):
+            mixture = turnpack.mix(train, **sections.mix) if sections.mix else _each_once(train)
+            return Splits(mixture, _each_once(validation), _each_once(test))
+
+    def batches(self, corpus: "Corpus | None" = None, *, rank: int = 0, world_size: int = 1) -> "Batches":
+        """This rank's training batches. Give `build().train` as `corpus` if you have it, and it is not built again."""
+        if missing := [key for key in ("seq_len", "global_batch_size") if key not in self.batching]:
+            raise DataError(f"{self._file}: Batches need {' and '.join(missing)} under `batches`.", reason="bad recipe")
+        corpus = self.build().train if corpus is None else corpus
+        with self._in("batches"):
+            return turnpack.batches(corpus, rank=rank, world_size=world_size, **self.batching)
+
+    def __repr__(self) -> str:
+        return f"Recipe({self._file!r})"
+
+    def _prepared(self, name: str, screens: Sequence["Decontaminate"]) -> "Corpus":
+        chat = self.chat
+        with self._in(f"sources.{name}"):
+            arguments = {"data": None, **loaded(self.sources[name])}
+            return turnpack.prepare(chat=chat, **arguments | {"steps": [*arguments.get("steps", ()), *screens]})
+
+    @contextlib.contextmanager
+    def _in(self, section: str) -> Iterator[None]:
+        """Tells an error which part of the file it is about."""
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"This came from `{section}` in {self._file}.")
+            raise
+
+
+def _each_once(corpora: Mapping[str, "Corpus"]) -> "Corpus":
+    filled = {name: corpus for name, corpus in corpora.items() if len(corpus)}
+    return turnpack.mix(filled) if filled else next(iter(corpora.values()))

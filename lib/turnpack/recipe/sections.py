@@ -1,0 +1,213 @@
+"""A recipe's sections as the arguments of the functions that they are named for, checked before anything loads."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from turnpack.recipe import paths
+from turnpack.recipe.document import Node
+from turnpack.recipe.functions import NamedFunction, named_function
+from turnpack.recipe.scalars import ANY, TEXT, value_of
+from turnpack.recipe.signatures import Kind, Kinds, parameters
+from turnpack.rows.readers.locations import is_url, names_data
+
+Arguments: TypeAlias = Mapping[str, Any]
+
+_SECTIONS = ("chat", "out", "prepare", "sources", "deduplicate", "decontaminate", "split", "mix", "batches")
+_PER_PROCESS = ("rank", "world_size")
+_SWITCH = (Kind("bool"),)
+
+
+@dataclass(frozen=True)
+class Sections:
+    """Each function's arguments. A `split` or a `mix` of `None` was not asked for."""
+
+    chat: Arguments
+    out: str | None
+    sources: Mapping[str, Arguments]
+    deduplicate: bool
+    decontaminate: tuple[Arguments, ...]
+    split: Arguments | None
+    mix: Arguments | None
+    batches: Arguments
+
+
+def keys_of(section: str) -> dict[str, Kinds]:
+    """The arguments of a section's function, without those that the recipe itself supplies."""
+    if section == "chat":
+        return {"model": TEXT, **_after(1, "ChatFormat.from_pretrained"), **_after(1, "ChatFormat")}
+    if section == "decontaminate":
+        return _after(0, "Decontaminate")
+    given = _after(0 if section == "prepare" else 1, section)
+    return {key: kinds for key, kinds in given.items() if key not in ("chat", *_PER_PROCESS)}
+
+
+def read_sections(root: Node, folder: str, trust_remote_code: bool) -> Sections:
+    root.require_keys(_SECTIONS, _homes())
+    given = {key: node for key, node in root.entries().items() if not node.is_null}
+    for key in "chat", "sources":
+        if key not in given:
+            raise root.error("A recipe needs `chat`, with its `model`, and `sources`, each with its `data`.")
+    reader = _Reader(folder)
+    out = paths.new_path(given["out"], folder) if "out" in given else None
+    sources = reader.sources(given["sources"], given.get("prepare"), out)
+    evaluations = given["decontaminate"].items() if _is_on(given.get("decontaminate")) else []
+    return Sections(
+        chat=reader.chat(given["chat"], trust_remote_code),
+        out=out,
+        sources=sources,
+        deduplicate="deduplicate" in given and value_of(given["deduplicate"], _SWITCH),
+        decontaminate=tuple(map(reader.evaluation_set, evaluations)),
+        split=reader.arguments(given["split"], "split") if "split" in given else None,
+        mix=reader.mix(given["mix"], sources) if "mix" in given else None,
+        batches=reader.arguments(given["batches"], "batches") if "batches" in given else {},
+    )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads the sections of a recipe that lies in `folder`."""
+
+    folder: str
+
+    def arguments(self, node: Node, section: str, **own: Callable[[Node], Any]) -> dict[str, Any]:
+        """`own` reads the keys whose type does not say all, such as paths."""
+        keys = keys_of(section)
+        node.require_keys(keys, _homes())
+        return {
+            key: own[key](value) if key in own and not value.is_null else value_of(value, keys[key])
+            for key, value in node.entries().items()
+        }
+
+    def chat(self, node: Node, trust_remote_code: bool) -> Arguments:
+        found = self.arguments(
+            node.under("model"),
+            "chat",
+            model=lambda model: paths.path_or_hub_name(model, self.folder),
+            template=lambda template: paths.template(template, self.folder),
+        )
+        if "model" not in found:
+            raise node.error("`chat` has no `model`. Give a Hub name or a folder.")
+        if found.get("trust_remote_code") and not trust_remote_code:
+            raise node.entries()["trust_remote_code"].error(
+                "A recipe cannot allow a model's own code to run. If you trust it, load the recipe with "
+                "trust_remote_code=True."
+            )
+        return found | {"trust_remote_code": trust_remote_code}
+
+    def sources(self, node: Node, common: Node | None, out: str | None) -> dict[str, Arguments]:
+        shared = self._preparing(common) if common else {}
+        if common and "out" in shared:
+            raise common.entries()["out"].error("The sources cannot share a folder. Put `out` at the top level.")
+        if isinstance(node.content, list) or not node.entries():
+            raise node.error("`sources` must give each source a name, as in `maths: {data: maths.jsonl}`.")
+        sources: dict[str, Arguments] = {}
+        owners: dict[str, str] = {}
+        for name, source in node.entries().items():
+            own = {"out": out and paths.source_folder(out, name), **shared, **self._preparing(source.under("data"))}
+            sources[name] = own = {key: value for key, value in own.items() if value is not None or key != "out"}
+            _require_data(source, own)
+            # Some file systems ignore case.
+            if "out" in own and (other := owners.setdefault(own["out"].casefold(), name)) != name:
+                raise source.error(f"{source.name} would share its folder with {other!r}. Give it another `out`.")
+        return sources
+
+    def evaluation_set(self, node: Node) -> Arguments:
+        found = self.arguments(node.under("data"), "decontaminate", **self._reading() | {"data": self._texts_or_data})
+        _require_data(node, found)
+        return found
+
+    def mix(self, node: Node, sources: Collection[str]) -> Arguments:
+        def weights(given: Node) -> Any:
+            if isinstance(given.content, Mapping):
+                given.require_keys(sources)
+            found = value_of(given, keys_of("mix")["weights"])
+            if len(found) != len(sources):
+                raise given.error(f"{given.name} must have a weight for each of {', '.join(sources)}, even if it is 0.")
+            return found
+
+        def phase(given: Node) -> Arguments:
+            given.require_keys(("weights", "size"))
+            return self.arguments(given, "mix", weights=weights)
+
+        return self.arguments(node, "mix", weights=weights, phases=lambda phases: list(map(phase, phases.items())))
+
+    def _preparing(self, node: Node) -> dict[str, Any]:
+        return self.arguments(
+            node,
+            "prepare",
+            **self._reading(),
+            steps=lambda steps: [self._step(step) for step in steps.items()],
+            out=lambda out: paths.new_path(out, self.folder),
+            media_folder=lambda media: paths.existing_path(media, self.folder),
+        )
+
+    def _reading(self) -> dict[str, Callable[[Node], Any]]:
+        return {"data": self._data, "split": lambda split: value_of(split, TEXT), "maker": self._function}
+
+    def _data(self, node: Node) -> Any:
+        """A place, several files, or rows."""
+        if isinstance(node.content, str):
+            return paths.path_or_hub_name(node, self.folder)
+        if isinstance(node.content, Mapping):
+            raise node.error(f"{node.name} has keys, but must be a path, a Hub name or a list of files or rows.")
+        if all(isinstance(item.content, str) for item in node.items()):
+            return [paths.existing_path(item, self.folder) for item in node.items()]
+        return value_of(node, ANY)
+
+    def _texts_or_data(self, node: Node) -> Any:
+        texts = [item.content for item in node.items() if isinstance(item.content, str)]
+        is_data = any(names_data(text) or os.path.exists(os.path.join(self.folder, text)) for text in texts)
+        return texts if texts and isinstance(node.content, list) and not is_data else self._data(node)
+
+    def _step(self, node: Node) -> NamedFunction:
+        if isinstance(step := self._function(node), str):
+            raise node.error(f"{node.name} has {node}. Name a step with its file, as in steps.py:{step}.")
+        return step
+
+    def _function(self, node: Node) -> NamedFunction | str:
+        if isinstance(node.content, Mapping):
+            raise node.error(f"Write {node.name} as FILE.py:FUNCTION, with no space after the colon.")
+        text: str = value_of(node, TEXT)
+        try:
+            function = named_function(text, self.folder)
+        except ValueError as error:
+            raise node.error(f"In {node.name}, {error}.") from None
+        if function and is_url(function.place):
+            raise node.error(f"{node.name} is a URL, but code is only run from a local file.")
+        if function and function.file:
+            paths.existing_path(dataclasses.replace(node, content=function.place), self.folder)
+        return function or text
+
+
+def _after(skipped: int, function: str) -> dict[str, Kinds]:
+    return dict(list(parameters(function).items())[skipped:])
+
+
+def _homes() -> dict[str, str]:
+    """For a key that stands in the wrong section, where it belongs."""
+    homes: dict[str, list[str]] = {}
+    for section in "chat", "prepare", "decontaminate", "split", "mix", "batches":
+        for key in keys_of(section):
+            homes.setdefault(key, []).append(f"`{section}`")
+    return (
+        dict.fromkeys(_SECTIONS, "It belongs at the top level, without indentation.")
+        | {key: f"It belongs under {' or '.join(sections)}." for key, sections in homes.items()}
+        | dict.fromkeys(_PER_PROCESS, "It differs between processes, so give it to Recipe.batches.")
+    )
+
+
+def _is_on(node: Node | None) -> bool:
+    if node is None:
+        return False
+    if value_of(node, ANY) is True:
+        raise node.error(f"{node.name} needs an evaluation set, as in `decontaminate: {{data: test.jsonl}}`.")
+    return value_of(node, ANY) is not False
+
+
+def _require_data(node: Node, arguments: Arguments) -> None:
+    """A built-in maker may have a data set of its own."""
+    if arguments.get("data") is None and not isinstance(arguments.get("maker"), str):
+        raise node.error(f"{node.name} has no `data`. Give a path or a Hub name.")
