@@ -12,7 +12,7 @@ from turnpack.batching.dataset import Batches, loader_of
 from turnpack.batching.labels import trained
 from turnpack.batching.media import pad_media
 from turnpack.batching.slicing import image_keys
-from turnpack.keys import MEDIA_SIZES
+from turnpack.keys import EXTRA_MARK, MEDIA_SIZES, extra_keys
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
 
@@ -54,7 +54,8 @@ def to_jax(
             "Image arrays are replicated, but this host holds only some rows and so only some images. Use a "
             "sharding that splits rows within each host alone."
         )
-    layouts = dict.fromkeys(images, sharding.update(spec=PartitionSpec())) | {MEDIA_SIZES: _by_rows(sharding)}
+    layouts = dict.fromkeys(images, sharding.update(spec=PartitionSpec()))
+    layouts |= dict.fromkeys([MEDIA_SIZES, *(EXTRA_MARK + name for name in extra_keys(batch))], _by_rows(sharding))
     return {name: _global(array, layouts.get(name, sharding)) for name, array in batch.items()}
 
 

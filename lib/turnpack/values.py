@@ -8,6 +8,8 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
+from turnpack.fields import Extra, Extras, Fields, Preference, checked_extra
+
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 
@@ -22,6 +24,7 @@ Picture: TypeAlias = str | bytes
 """An image that is not decoded yet: the absolute path of its file, or that file's bytes."""
 
 _MAX_ID = 2**31 - 1
+_NO_EXTRAS: Extras = {}
 
 ORIGIN = "_origin"
 """The key under which a Conversation carries its Origin through a lazy chain."""
@@ -148,6 +151,9 @@ class Example:
         origin: The row that it came from.
         turn_ends: For each answer, the number of tokens up to its end: where it can be cut.
         media: Its images, if it has any.
+        extras: Further numbers by name, each a scalar, `[n]` or `[n, k]`, and not shifted either. Whole numbers become
+            int32, and others float32.
+        preference: Its part in a group that `prepare(preferences=True)` made: `preferred`, `place` and `size`.
 
     >>> Example([5, 6, 2], [0, 1, 1]).weights
     array([0., 1., 1.], dtype=float32)
@@ -159,6 +165,8 @@ class Example:
     origin: Origin | None = None
     turn_ends: Sequence[int] = ()
     media: Media | None = None
+    extras: Extras = field(default_factory=dict)
+    preference: Preference | None = None
 
     def __post_init__(self) -> None:
         tokens, weights = _token_ids(self.tokens), np.asarray(self.weights, np.float32)
@@ -169,6 +177,11 @@ class Example:
             )
         object.__setattr__(self, "tokens", tokens)
         object.__setattr__(self, "weights", weights)
+        if not isinstance(self.extras, Mapping):
+            raise TypeError(f"An Example's extras are a dict of numbers by name, but these are {self.extras!r:.60}.")
+        if self.extras:
+            extras = {name: checked_extra(name, value, len(tokens)) for name, value in self.extras.items()}
+            object.__setattr__(self, "extras", extras)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -180,6 +193,9 @@ class Example:
             and np.array_equal(self.tokens, other.tokens)
             and np.array_equal(self.weights, other.weights)
             and self.media == other.media
+            and self.preference == other.preference
+            and self.extras.keys() == other.extras.keys()
+            and all(np.array_equal(values, other.extras[name]) for name, values in self.extras.items())
         )
 
 
@@ -199,14 +215,24 @@ def _token_ids(given: Any) -> NDArray[np.int32]:
 class ExampleArrays:
     """The arrays of an Example without images, which is all that a batch needs and far quicker to make."""
 
-    __slots__ = ("tokens", "weights")
+    __slots__ = ("extras", "preference", "tokens", "weights")
     origin = media = None
 
-    def __init__(self, tokens: NDArray[np.int32], weights: NDArray[np.float32]) -> None:
-        self.tokens, self.weights = tokens, weights
+    def __init__(
+        self,
+        tokens: NDArray[np.int32],
+        weights: NDArray[np.float32],
+        extras: Extras = _NO_EXTRAS,
+        preference: Preference | None = None,
+    ) -> None:
+        self.tokens, self.weights, self.extras, self.preference = tokens, weights, extras, preference
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+
+def fields_of(example: Example | ExampleArrays) -> Fields:
+    return Fields(example.preference is not None, {name: Extra.of(values) for name, values in example.extras.items()})
 
 
 def element_of(chain: Any, index: int) -> Any:

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnpack.batching.pictures import pixels_of
+from turnpack.batching.table import common_fields, group_places
 from turnpack.errors import require_count
-from turnpack.keys import BATCH_KEYS, MEDIA_SIZES
+from turnpack.fields import Fields
+from turnpack.keys import BATCH_KEYS, MEDIA_SIZES, extra_marks
 from turnpack.values import Batch, Example, ExampleArrays, Ints, Pixels
 
 
@@ -37,13 +39,16 @@ def lay_out(
     pad_id: int,
     align: int,
     per_example: Mapping[str, Ints],
+    fields: Fields | None = None,
 ) -> Batch:
     """`collate`, in a few operations on whole arrays, so that each example costs little more than its copy.
 
     `per_example` has further Batch keys, each with one value for every example, which fills that example's slots.
+    `fields` are those of the whole corpus, so that every batch has the same keys and dtypes, even one of empty rows.
     """
     examples = [example for row in rows for example in row]
     counts = np.array([len(row) for row in rows], np.intp)
+    fields = common_fields(examples) if fields is None else fields
     lengths = np.array([len(example.tokens) for example in examples], np.intp)
     if not lengths.all():
         raise ValueError(f"Example {lengths.argmin()} has no tokens. Leave it out.")
@@ -91,15 +96,39 @@ def lay_out(
         "segment_ids": segments,
         **{name: spread(name, values) for name, values in per_example.items()},
     }
-    batch = {name: array.reshape(shape) for name, array in flat.items()}
+    if fields.grouped:
+        flat |= {name: spread(name, values) for name, values in _group_keys(rows).items()}
+    for name, extra in fields.extras.items():
+        flat[name] = np.zeros((len(filled), *extra.shape[1:]), extra.dtype)
+        for start, example in zip(starts.tolist(), examples, strict=True):
+            values = example.extras[name]
+            if values.ndim:
+                flat[name][start : start + len(example) - 1] = values[1:]
+            else:
+                flat[name][start : start + len(example)] = values
+    batch = {name: array.reshape(*shape, *array.shape[1:]) for name, array in flat.items()}
     pixels = [
         (owners[i], columns[i], pixels_of(e)) for i, e in enumerate(examples) if isinstance(e, Example) and e.media
     ]
-    return batch | _media(pixels, shape) if pixels else batch
+    if not pixels:
+        return batch
+    media = _media(pixels, shape)
+    if clashes := sorted(media.keys() & fields.extras.keys()):
+        raise ValueError(
+            f"The extra {clashes[0]!r} has the name of one of the processor's arrays. Give it another name."
+        )
+    return batch | media | extra_marks(fields.extras, len(rows))
 
 
 def slots(length: int, align: int) -> int:
     return -(-length // align) * align
+
+
+def _group_keys(rows: Sequence[Sequence[Example | ExampleArrays]]) -> dict[str, Ints]:
+    """`group_ids` and `preferred`, with one value for each example. A row must hold whole groups."""
+    ids = [number for row in rows for number in np.cumsum(group_places(row) == 0)]
+    preferred = [example.preference.preferred for row in rows for example in row if example.preference]
+    return {"group_ids": np.array(ids, np.int32), "preferred": np.array(preferred, np.int32)}
 
 
 def _media(placed: Sequence[tuple[int, int, Pixels]], shape: tuple[int, int]) -> Batch:

@@ -52,7 +52,7 @@ class BatchIterator(grain.DatasetIterator):
 
     def get_state(self) -> dict[str, Any]:
         """A small JSON value, the same on every rank."""
-        return {"version": STATE_VERSION, "position": self._position, **self._loader.identity()}
+        return {"version": STATE_VERSION, "position": self._position, **self._loader.identity(self._position)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes to a saved position. Raises `ValueError` if it was saved for other data or settings."""
@@ -69,7 +69,7 @@ class BatchIterator(grain.DatasetIterator):
                 "release saved it, upgrade turnpack. If they are your own, keep them beside the state."
             )
         require_count("The state's position", state["position"], 0)
-        if differences := _differences(state, self._loader.identity()):
+        if differences := _differences(state, self._loader.identity(int(state["position"]))):
             raise ValueError(f"This state belongs to another run: {'; '.join(differences)}.")
         self._seek(int(state["position"]))
 

@@ -55,11 +55,11 @@ class Loader:
 
     def samples(self, step: int, slots: range) -> list[list[int]]:
         """The examples of these samples of a step, counted over all ranks. A sample outside the run has none."""
-        first, end = self._checked(step) * self.schedule.global_batch_size, self.end
-        places = (first + slot for slot in slots)
-        return [
-            self.plan.sample(place) if self.start <= place and (end is None or place < end) else [] for place in places
-        ]
+        first = self._checked(step) * self.schedule.global_batch_size
+        wanted = range(first + slots.start, first + slots.stop)
+        inside = range(max(wanted.start, self.start), min(wanted.stop, self.end or wanted.stop))
+        found = dict(zip(inside, self.plan.samples(inside), strict=True))
+        return [found.get(place, []) for place in wanted]
 
     def rows(self, step: int) -> list[list[int]]:
         """The examples in each of this rank's rows."""
@@ -77,7 +77,8 @@ class Loader:
         queue = iter(examples)
         filled = [[e for e in itertools.islice(queue, len(row)) if e is not None] for row in rows]
         per_example = {"source_ids": mixture.source_ids[indices]} if mixture else {}
-        return lay_out(filled, schedule.width, self.pad_id, schedule.align, per_example)
+        fields = None if isinstance(self.table, LazyChain) and any(filled) else self.table.fields
+        return lay_out(filled, schedule.width, self.pad_id, schedule.align, per_example, fields)
 
     def position(self, step: int) -> int:
         """The number of samples that are handed out before this step."""
@@ -93,16 +94,17 @@ class Loader:
         step = self.steps if over else position // self.schedule.global_batch_size
         return step, dataclasses.replace(self, start=position)
 
-    def identity(self) -> dict[str, Any]:
-        """All that a saved state belongs to."""
-        schedule = self.schedule
+    def identity(self, position: int = 0) -> dict[str, Any]:
+        """All that a state saved at this position belongs to. Phases that have not begun are no part of that."""
+        schedule, mixture = self.schedule, self.table.mixture
+        begun = mixture.phases[: self.plan.begun(position)] if mixture else ()
         counts = {name: getattr(schedule, name) for name in ("seed", "seq_len", "global_batch_size", "align")}
-        order = [shuffled(place, self.plan.per_epoch, schedule.seed) for place in range(4 * schedule.shuffle)]
+        order = [shuffled(place, self.plan.phases[0].count, schedule.seed) for place in range(4 * schedule.shuffle)]
         return counts | {
-            "fingerprint": self.table.fingerprint,
+            "fingerprint": " ".join(phase.fingerprint for phase in begun) or self.table.fingerprint,
             "packing": schedule.packing,
             "shuffle": bool(schedule.shuffle),
-            "max_segments": (schedule.max_segments or 0) if schedule.packing == "offline" else 0,
+            "max_segments": (schedule.max_segments or 0) if schedule.is_packed else 0,
             "order": " ".join(map(str, order)),
         }
 

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from turnpack.batching.slicing import image_keys
-from turnpack.keys import BATCH_KEYS, MEDIA_SIZES
+from turnpack.keys import MEDIA_SIZES, extra_keys, extra_marks, processor_keys
 from turnpack.values import Batch
 
 
 def processor_arrays(batch: Batch) -> Batch:
     """The arrays that a vision-language model takes under the processor's own names."""
-    return {name: array for name, array in batch.items() if name not in BATCH_KEYS}
+    return {name: batch[name] for name in processor_keys(batch)}
 
 
 def pad_media(batch: Batch, shapes: Mapping[str, tuple[tuple[int, ...], DTypeLike]]) -> Batch:
@@ -34,6 +34,6 @@ def pad_media(batch: Batch, shapes: Mapping[str, tuple[tuple[int, ...], DTypeLik
             )
         padded[name][tuple(map(slice, array.shape))] = array
     sizes = dict(zip(image_keys(batch), batch[MEDIA_SIZES].T, strict=True)) if MEDIA_SIZES in batch else {}
-    whole = batch | padded | {MEDIA_SIZES: np.zeros(0)}
+    whole = batch | padded | extra_marks(extra_keys(batch), len(batch["tokens"])) | {MEDIA_SIZES: np.zeros(0)}
     none = np.zeros(len(batch["tokens"]), np.int32)
     return whole | {MEDIA_SIZES: np.stack([sizes.get(name, none) for name in image_keys(whole)], axis=1)}

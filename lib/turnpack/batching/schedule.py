@@ -52,13 +52,24 @@ class Schedule:
                 f"micro_batch_size={self.micro_batch_size} must divide a rank's {self.share} samples "
                 "(global_batch_size / world_size)."
             )
-        if self.samples_per_row > (self.max_segments or self.samples_per_row):
+        self.require_room_for(1)
+        if self.pad_to_longest and self.is_packed:
             raise ValueError(
-                f"A row of {self.samples_per_row} examples exceeds max_segments={self.max_segments}. "
-                "Lower micro_batch_size."
+                f"{self.packing.capitalize()} packs are seq_len wide. Use pad_to_longest with packing='none'."
             )
-        if self.pad_to_longest and self.packing == "offline":
-            raise ValueError("Offline packs are seq_len wide. Use pad_to_longest with packing='none'.")
+
+    def require_room_for(self, group_size: int) -> None:
+        """Refuses `max_segments` if a row of samples with this many examples each would exceed it."""
+        examples = self.samples_per_row * group_size
+        if examples > (self.max_segments or examples):
+            raise ValueError(
+                f"A row of {examples} examples exceeds max_segments={self.max_segments}. Lower micro_batch_size."
+            )
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a sample is a pack that is planned ahead, and not an example or a group."""
+        return self.packing == "offline"
 
     @property
     def share(self) -> int:

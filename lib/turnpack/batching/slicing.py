@@ -3,7 +3,7 @@
 import numpy as np
 
 from turnpack.errors import require_count
-from turnpack.keys import BATCH_KEYS, MEDIA_SIZES
+from turnpack.keys import EXTRA_MARK, MEDIA_SIZES, processor_keys
 from turnpack.values import Batch
 
 
@@ -29,7 +29,7 @@ def take_rows(batch: Batch, start: int, stop: int) -> Batch:
     if not images:
         return piece
     if not piece[MEDIA_SIZES].any():
-        return {name: array for name, array in piece.items() if name != MEDIA_SIZES}
+        return {name: array for name, array in piece.items() if name != MEDIA_SIZES and not name.startswith(EXTRA_MARK)}
     before, within = batch[MEDIA_SIZES][:start].sum(0), piece[MEDIA_SIZES].sum(0)
     return piece | {name: batch[name][at : at + n] for name, at, n in zip(images, before, within, strict=True)}
 
@@ -38,11 +38,10 @@ def image_keys(batch: Batch) -> list[str]:
     """The processor's arrays that have no row axis, in the order of the columns of `media_sizes`."""
     if MEDIA_SIZES not in batch:
         return []
-    return sorted(name for name in batch if name not in BATCH_KEYS and name not in per_token_keys(batch))
+    return sorted(set(processor_keys(batch)) - set(per_token_keys(batch)))
 
 
 def per_token_keys(batch: Batch) -> list[str]:
     """The processor's arrays that are packed with the tokens: int32, and zero on padding."""
     shape = batch["tokens"].shape
-    extra = (name for name in batch if name not in BATCH_KEYS)
-    return [name for name in extra if batch[name].shape == shape and batch[name].dtype == np.int32]
+    return [name for name in processor_keys(batch) if batch[name].shape == shape and batch[name].dtype == np.int32]

@@ -3,13 +3,21 @@
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 
 from turnpack.errors import DataError
-from turnpack.values import Example, ExampleArrays, Floats, Ints, Origin, element_of
+from turnpack.fields import Fields, merged
+from turnpack.values import Example, ExampleArrays, Floats, Ints, Origin, element_of, fields_of
+
+
+class Phase(NamedTuple):
+    """A stretch of a mixture that is shuffled and packed by itself. It ends before the example `stop`."""
+
+    stop: int
+    fingerprint: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,11 +28,13 @@ class Mixture:
         sources: The names of the corpora that were mixed.
         source_ids: For each example, the index of its source.
         identities: For each example, a number that only its copies share.
+        phases: Its phases in order, if it has any.
     """
 
     sources: tuple[str, ...]
     source_ids: Ints
     identities: Ints
+    phases: tuple[Phase, ...] = ()
 
 
 class ExampleTable(Protocol):
@@ -41,6 +51,13 @@ class ExampleTable(Protocol):
 
     @property
     def mixture(self) -> Mixture | None: ...
+
+    @property
+    def fields(self) -> Fields: ...
+
+    @property
+    def group_places(self) -> Ints | None:
+        """Each example's place in its group, if there are groups."""
 
     def weight_sums(self, indices: Sequence[int]) -> Floats:
         """The loss weight of each of these examples."""
@@ -75,6 +92,8 @@ class ListTable:
     def __init__(self, examples: Iterable[Example]) -> None:
         self._examples = tuple(checked(example, index) for index, example in enumerate(examples))
         self.lengths = np.array([len(example) for example in self._examples], np.int64)
+        self.fields = common_fields(self._examples)
+        self.group_places = group_places(self._examples) if self.fields.grouped else None
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -103,18 +122,30 @@ class LazyChain:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A best effort: the length, and eight examples spread over the chain."""
-        places = sorted({(len(self) - 1) * step // 7 for step in range(8)})
-        return f"{len(self)}-{_digest(example for example in self.read(places) if example is not None)}"
+        return f"{len(self)}-{_digest(self._spread())}"
+
+    @functools.cached_property
+    def fields(self) -> Fields:
+        """A best effort too, which gives a batch of empty rows its keys."""
+        return common_fields(self._spread())
 
     def read(self, indices: Sequence[int]) -> Sequence[Example | None]:
         return [self[index] for index in indices]
 
     def __getitem__(self, index: int) -> Example | None:
         element = element_of(self.chain, index)
-        return None if element is None else checked(element, index)
+        example = None if element is None else checked(element, index)
+        if example and example.preference and example.preference.size > 1:
+            text = "A lazy chain cannot keep a preference group together. Give batches() the Corpus itself."
+            raise DataError(text, reason="parted group", origin=example.origin)
+        return example
 
     def __len__(self) -> int:
         return len(self.chain)
+
+    def _spread(self) -> list[Example]:
+        places = sorted({(len(self) - 1) * step // 7 for step in range(8)})
+        return [example for example in self.read(places) if example is not None]
 
 
 def checked(example: object, index: int) -> Example:
@@ -130,7 +161,38 @@ def checked(example: object, index: int) -> Example:
     return example
 
 
-def origin_of(example: Example, index: int) -> Origin:
+def common_fields(examples: Sequence[Example | ExampleArrays]) -> Fields:
+    """The fields of examples that are batched together. Raises `DataError` at the first that does not agree."""
+    if not any(example.extras or example.preference for example in examples):
+        return Fields()
+    fields = fields_of(examples[0])
+    for index, example in enumerate(examples):
+        try:
+            fields = merged(fields, fields_of(example))
+        except ValueError as error:
+            raise DataError(str(error), reason="other fields", origin=origin_of(example, index)) from None
+    return fields
+
+
+def group_places(examples: Sequence[Example | ExampleArrays]) -> Ints:
+    """Each example's place in its group. Raises `DataError` unless every group is whole and in order."""
+    due: tuple[int, int] | None = None  # the place and size of the example that must come next
+    for index, example in enumerate(examples):
+        assert example.preference is not None
+        _, place, size = example.preference
+        following = (place + 1, size) if place + 1 < size else None
+        if (place, size) != (due or (0, size)) or (following and index + 1 == len(examples)):
+            raise DataError(
+                f"Example {index} is number {place + 1} of a group of {size}, but the rest of that group or of the one "
+                "before it is missing. Keep the examples of a group together and in order.",
+                reason="parted group",
+                origin=example.origin,
+            )
+        due = following
+    return np.array([example.preference.place for example in examples if example.preference], np.int32)
+
+
+def origin_of(example: Example | ExampleArrays, index: int) -> Origin:
     return Origin(index) if example.origin is None else example.origin
 
 
@@ -138,4 +200,8 @@ def _digest(examples: Iterable[Example]) -> str:
     state = xxhash.xxh3_128()
     for example in examples:
         state.update(len(example).to_bytes(8, "little") + example.tokens.tobytes() + example.weights.tobytes())
+        if example.preference:
+            state.update(np.array(example.preference, "<i4").tobytes())
+        for name in sorted(example.extras):
+            state.update(name.encode() + example.extras[name].tobytes())
     return state.hexdigest()

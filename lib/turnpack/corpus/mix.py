@@ -1,35 +1,43 @@
 """A blend of corpora. It refers to their examples, and copies none."""
 
+import functools
+import itertools
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import xxhash
 
 from turnpack.batching.plan.draws import uniform
+from turnpack.batching.table import Phase
 from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.corpus.report import combined
 from turnpack.corpus.selection import Selection
 from turnpack.errors import require_choice, require_count
+from turnpack.fields import merged
 from turnpack.values import Ints
 
 _log = logging.getLogger("turnpack")
 _MOST_COPIES = 10_000
 
+Weights: TypeAlias = Mapping[str, float] | Sequence[float]
+
 
 def mix(
     corpora: Mapping[str, Corpus],
-    weights: Mapping[str, float] | Sequence[float] | None = None,
+    weights: Weights | None = None,
     *,
     by: Literal["examples", "tokens"] = "examples",
     size: int | None = None,
     seed: int = 0,
+    phases: Sequence[Mapping[str, Any]] | None = None,
 ) -> Corpus:
     """One corpus in which each source has its weight's share. Its batches have `source_ids`.
 
     A source is repeated whole as often as fits its share, and a seeded choice of its examples fills the rest.
+    A preference group stays whole, and counts as one example.
 
     Args:
         corpora: The sources by name.
@@ -37,67 +45,118 @@ def mix(
         by: Whether the shares are of `"examples"` or of trained `"tokens"`.
         size: Examples in the mixture, and so in one epoch. By default the fewest that leave no example out.
         seed: Chooses the examples that fill a share.
+        phases: In place of `weights` and `size`, a list of `{"weights": ..., "size": ...}` that a run goes through in
+            order. A phase may leave a source out. Each source goes on where the phase before left it.
     """
     if not isinstance(corpora, Mapping) or not corpora:
         raise ValueError("mix needs a dict of corpora by name, such as {'chat': chats, 'maths': sums}.")
     require_choice("by", by, ("examples", "tokens"))
     require_count("seed", seed, 0)
     sources = {name: selection_of(corpus) for name, corpus in corpora.items()}
-    for name, corpus in corpora.items():
-        if not len(corpus):
-            raise ValueError(f"The corpus {name!r} is empty. Leave it out.")
-    pad_ids = {corpus.pad_id for corpus in corpora.values()} - {None}
+    _require_alike(sources)
+    if phases is not None and (weights is not None or size is not None):
+        raise ValueError("Each of phases= has its own weights and size. Leave out weights= and size=.")
+    counts = np.array([_counts(corpora, weights, by, size)] if phases is None else _phase_counts(corpora, phases, by))
+    # For each phase, the examples that each source gives.
+    chosen = list(zip(*(_draws(*source, counts[:, n], seed) for n, source in enumerate(sources.items())), strict=True))
+
+    offsets = np.cumsum([0, *(source.starts[-1] for source in sources.values())])
+    parts = [[source.select(own) for source, own in zip(sources.values(), phase, strict=True)] for phase in chosen]
+    sizes = np.array([[len(part) for part in phase] for phase in parts])
+    # A phase's fingerprint leaves out the sources that it does not use, so that a later phase can bring in another.
+    stretches = map(Phase, sizes.sum(1).cumsum().tolist(), (_fingerprint(filter(len, phase)) for phase in parts))
+    mixture = Selection(
+        [shard for source in sources.values() for shard in source.shards],
+        combined(source.accounts for source in sources.values()),
+        _fingerprint(itertools.chain(*parts)),
+        next((source.pad_id for source in sources.values() if source.pad_id is not None), None),
+        next((source.vocabulary for source in sources.values() if source.vocabulary), None),
+        picks=np.concatenate([offsets[n] + part.places for phase in parts for n, part in enumerate(phase)]),
+        source_ids=np.repeat(np.tile(np.arange(len(sources), dtype=np.int32), len(parts)), sizes.ravel()),
+        sources=tuple(corpora),
+        source_accounts=tuple(source.accounts for source in sources.values()),
+        source_sizes=tuple(map(len, sources.values())),
+        phases=() if phases is None else tuple(stretches),
+        fields=functools.reduce(merged, (source.fields for source in sources.values())),
+    )
+    return Corpus(mixture)
+
+
+def _require_alike(sources: Mapping[str, Selection]) -> None:
+    pad_ids = {source.pad_id for source in sources.values()} - {None}
     if len(pad_ids) > 1:
         raise ValueError(f"The corpora have the pad ids {pad_ids}, so their tokenizers differ. Prepare them with one.")
     vocabularies = {source.vocabulary: name for name, source in sources.items() if source.vocabulary}
     if len(vocabularies) > 1:
         names = " and ".join(map(repr, vocabularies.values()))
         raise ValueError(f"The corpora {names} have other vocabularies. Prepare them with one tokenizer.")
+    for one, other in itertools.pairwise(sources):
+        try:
+            merged(sources[one].fields, sources[other].fields)
+        except ValueError as error:
+            raise ValueError(f"The corpora {one!r} and {other!r} cannot be mixed. {error}") from None
+    for name, source in sources.items():
+        if source.phases:
+            raise ValueError(
+                f"The corpus {name!r} has phases, which a further mix would lose. Mix all sources at once."
+            )
 
-    counts = _counts(corpora, weights, by, size)
-    digest = xxhash.xxh3_128()
-    picks, start = [], 0
-    for (name, corpus), count in zip(corpora.items(), counts.tolist(), strict=True):
-        passes, rest = divmod(count, len(corpus))
-        if passes > _MOST_COPIES:
-            raise ValueError(f"These weights repeat {name!r} {passes:,} times. Lower its weight, or give size=.")
-        if not passes:
-            _log.warning("The mixture holds %d of the %d examples of %r, in every epoch.", rest, len(corpus), name)
-        extra = np.argsort(uniform(np.arange(len(corpus)), f"mix {seed}"), kind="stable")[:rest]
-        chosen = np.concatenate([np.tile(np.arange(len(corpus)), passes), np.sort(extra)])
-        digest.update(sources[name].select(chosen).fingerprint.encode())
-        picks.append(start + sources[name].places[chosen])
-        start += int(sources[name].starts[-1])
-    mixture = Selection(
-        [shard for source in sources.values() for shard in source.shards],
-        combined(source.accounts for source in sources.values()),
-        digest.hexdigest(),
-        next(iter(pad_ids), None),
-        next(iter(vocabularies), None),
-        np.concatenate(picks),
-        np.repeat(np.arange(len(counts), dtype=np.int32), counts),
-        tuple(corpora),
-    )
-    return Corpus(mixture)
+
+def _phase_counts(corpora: Mapping[str, Corpus], phases: Any, by: str) -> list[Ints]:
+    if isinstance(phases, str) or not isinstance(phases, Sequence) or not phases:
+        raise ValueError(f"phases must be a list of {{'weights': ..., 'size': ...}}, but is {phases!r:.100}.")
+    counts = []
+    for number, phase in enumerate(phases):
+        if not isinstance(phase, Mapping) or phase.keys() - {"weights", "size"}:
+            raise ValueError(f"phases[{number}] is {phase!r:.100}, but a phase is a dict of 'weights' and 'size'.")
+        weights = phase.get("weights")
+        if isinstance(weights, Mapping) and weights.keys() <= corpora.keys():
+            weights = {name: weights.get(name, 0) for name in corpora}
+        try:
+            counts.append(_counts(corpora, weights, by, phase.get("size")))
+        except ValueError as error:
+            raise ValueError(f"phases[{number}]: {error}") from None
+    return counts
 
 
 def _counts(corpora: Mapping[str, Corpus], weights: Any, by: str, size: int | None) -> Ints:
-    """How many examples each source gives."""
-    sizes = np.array([len(corpus) for corpus in corpora.values()])
+    """How many examples each source gives, or how many groups."""
+    sizes = np.array([len(selection_of(corpus).group_starts) - 1 for corpus in corpora.values()])
     if isinstance(weights, Mapping):
         if weights.keys() != corpora.keys():
             raise ValueError(f"weights names {list(weights)}, but the corpora are {list(corpora)}.")
         weights = [weights[name] for name in corpora]
-    shares = np.array(sizes if weights is None else weights, float)
+    shares = np.array(np.maximum(sizes, 1) if weights is None else weights, float)
     if shares.shape != sizes.shape or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.any()):
         raise ValueError(f"weights must be one number from 0 for each of {list(corpora)}, not all 0; got {weights}.")
+    if empty := [name for name, held, share in zip(corpora, sizes, shares, strict=True) if share and not held]:
+        raise ValueError(f"The corpus {empty[0]!r} is empty. Leave it out.")
+    used = shares > 0
     if by == "tokens" and weights is not None:
-        shares /= [corpus.report.trained_tokens / len(corpus) for corpus in corpora.values()]
+        shares[used] /= (np.array([corpus.report.trained_tokens for corpus in corpora.values()])[used]) / sizes[used]
     shares /= shares.sum()
     if size is None:
-        size = math.ceil((sizes[shares > 0] / shares[shares > 0]).max() - 1e-6)
+        size = math.ceil((sizes[used] / shares[used]).max() - 1e-6)
     require_count("size", size)
     size = int(size)
     counts = np.floor(shares * size + 1e-6).astype(np.int64)
     counts[np.argsort(counts - shares * size, kind="stable")[: size - counts.sum()]] += 1
     return counts
+
+
+def _draws(name: str, source: Selection, counts: Ints, seed: int) -> Iterator[Ints]:
+    """The examples that a source gives to each phase. The phases take turns along one seeded order, round and round."""
+    held, total = len(source.group_starts) - 1, int(counts.sum())
+    if held and total // held > _MOST_COPIES:
+        raise ValueError(f"These weights repeat {name!r} {total // held:,} times. Lower its weight, or give size=.")
+    if total < held:
+        _log.warning("The mixture holds %d of the %d examples of %r, in every epoch.", total, held, name)
+    order = np.argsort(uniform(np.arange(held), f"mix {seed}"), kind="stable")
+    for start, count in zip((np.cumsum(counts) - counts).tolist(), counts.tolist(), strict=True):
+        passes, rest = divmod(count, held or 1)
+        further = np.sort(order.take(np.arange(start, start + rest), mode="wrap"))
+        yield source.examples_of(np.concatenate([np.tile(np.arange(held), passes), further]))
+
+
+def _fingerprint(parts: Iterator[Selection]) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in parts).encode())

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from turnpack.batching.table import Mixture
+from turnpack.batching.table import Mixture, Phase
 from turnpack.corpus.report import Report
 from turnpack.corpus.shard import Shard
+from turnpack.fields import Fields
 from turnpack.values import Example, ExampleArrays, Floats, Ints
 
 
@@ -28,6 +29,10 @@ class Selection:
         picks: Each example's place among those of all the shards. By default all are there, in order.
         source_ids: For a mixture, the index in `sources` of each example's source.
         sources: For a mixture, the names of its sources.
+        source_accounts: For a mixture, the `accounts` of each source.
+        source_sizes: For a mixture, the number of examples that each source had.
+        phases: For a mixture, its phases in order, if it has any.
+        fields: What the examples carry beside tokens and weights.
     """
 
     shards: Sequence[tuple[int, Callable[[], Shard]]]
@@ -38,6 +43,10 @@ class Selection:
     picks: Ints | None = None
     source_ids: Ints | None = None
     sources: tuple[str, ...] = ()
+    source_accounts: tuple[Report, ...] = ()
+    source_sizes: tuple[int, ...] = ()
+    phases: tuple[Phase, ...] = ()
+    fields: Fields = dataclasses.field(default_factory=Fields)
 
     @functools.cached_property
     def starts(self) -> Ints:
@@ -57,7 +66,19 @@ class Selection:
 
     @property
     def mixture(self) -> Mixture | None:
-        return None if self.source_ids is None else Mixture(self.sources, self.source_ids, self.places)
+        return None if self.source_ids is None else Mixture(self.sources, self.source_ids, self.places, self.phases)
+
+    @functools.cached_property
+    def group_places(self) -> Ints | None:
+        """Each example's place in its group, if there are groups."""
+        return self.column(lambda shard: shard.group_places) if self.fields.grouped else None
+
+    @property
+    def group_starts(self) -> Ints:
+        """The index of each group's first example, and last the number of examples. A plain example is a group."""
+        if self.group_places is None:
+            return np.arange(len(self) + 1)
+        return np.append(np.flatnonzero(self.group_places == 0), len(self))
 
     def __len__(self) -> int:
         return int(self.starts[-1]) if self.picks is None else len(self.picks)
@@ -91,10 +112,40 @@ class Selection:
         return values if self.picks is None else values[self.picks]
 
     def select(self, chosen: Ints) -> "Selection":
-        """The examples with these indices. No token is copied."""
+        """The examples with these indices, which must be whole groups. No token is copied."""
+        if self.fields.grouped:
+            firsts = np.searchsorted(self.group_starts, chosen[np.isin(chosen, self.group_starts)])
+            if not np.array_equal(self.examples_of(firsts), chosen):
+                raise ValueError(
+                    "This choice of examples parts a preference group, or reverses it. Slice between groups, where "
+                    "an example's preference.place is 0, or use split()."
+                )
         return dataclasses.replace(
             self,
-            fingerprint=xxhash.xxh3_128_hexdigest(self.fingerprint.encode() + chosen.astype("<i8").tobytes()),
+            fingerprint=_chosen_fingerprint(self.fingerprint, chosen),
             picks=self.places[chosen],
             source_ids=None if self.source_ids is None else self.source_ids[chosen],
+            phases=tuple(self._chosen_phases(chosen)),
         )
+
+    def examples_of(self, groups: Ints) -> Ints:
+        """The indices of the examples in the groups with these numbers."""
+        if self.group_places is None:
+            return groups
+        starts = self.group_starts
+        sizes = starts[groups + 1] - starts[groups]
+        return np.repeat(starts[groups] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+    def _chosen_phases(self, chosen: Ints) -> Iterator[Phase]:
+        if self.phases and (np.diff(chosen) < 0).any():
+            raise ValueError("A mixture with phases keeps their order, so it cannot be reversed. Reorder phases=.")
+        start = 0
+        for phase in self.phases:
+            first, stop = np.searchsorted(chosen, [start, phase.stop]).tolist()
+            if first < stop:
+                yield Phase(stop, _chosen_fingerprint(phase.fingerprint, chosen[first:stop] - start))
+            start = phase.stop
+
+
+def _chosen_fingerprint(fingerprint: str, chosen: Ints) -> str:
+    return xxhash.xxh3_128_hexdigest(fingerprint.encode() + chosen.astype("<i8").tobytes())

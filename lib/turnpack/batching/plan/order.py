@@ -10,7 +10,7 @@ _CIPHER_TOP = 2**16 - 1  # Grain's cipher is never narrower than 16 bits
 _SMALL = 1024
 
 
-def shuffled(position: int, size: int, seed: int) -> int:
+def shuffled(position: int, size: int, seed: int | str) -> int:
     """Which of `size` items stands at `position` of an endless run of shuffled epochs."""
     epoch, index = divmod(position, size)
     key = _key(seed, epoch)
@@ -25,7 +25,7 @@ def shuffled(position: int, size: int, seed: int) -> int:
 
 
 @functools.lru_cache(64)
-def _key(seed: int, epoch: int) -> int:
+def _key(seed: int | str, epoch: int) -> int:
     """Grain's own key is `seed + epoch`, under which seed 43 replays the second epoch of seed 42."""
     return int.from_bytes(hashlib.sha256(f"{seed} {epoch}".encode()).digest()[:4])
 

@@ -1,0 +1,123 @@
+"""What examples can carry beside tokens and weights: a place in a preference group, and extras."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnpack.keys import is_reserved
+
+Extras: TypeAlias = Mapping[str, NDArray[Any]]
+"""Numbers that travel with an example of `n` tokens: each is a scalar, `[n]` or `[n, k]`, and is not shifted."""
+
+_INT32 = np.iinfo(np.int32)
+
+
+class Preference(NamedTuple):
+    """An example's part in its group. The examples of a group follow each other, and are never parted.
+
+    Attributes:
+        preferred: Whether it is the chosen or a desirable answer.
+        place: Its number in the group, from 0.
+        size: The number of examples in the group: 2 for a pair, and 1 for an answer with a label.
+    """
+
+    preferred: bool
+    place: int = 0
+    size: int = 1
+
+
+class Extra(NamedTuple):
+    """The type of an extra. Its `shape` is `()`, `(-1,)` or `(-1, k)`, where -1 stands for the number of tokens."""
+
+    dtype: Literal["int32", "float32"]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(values: NDArray[Any]) -> "Extra":
+        return Extra("int32" if values.dtype.kind == "i" else "float32", (-1, *values.shape[1:])[: values.ndim])
+
+    def __str__(self) -> str:
+        if len(self.shape) == 2:
+            return f"{self.shape[1]} numbers for each token"
+        return "one number for each token" if self.shape else "one number"
+
+
+@dataclass(frozen=True)
+class Fields:
+    """What all the examples of a corpus carry. It is false if that is nothing but tokens and weights."""
+
+    grouped: bool = False
+    extras: Mapping[str, Extra] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return self.grouped or bool(self.extras)
+
+
+def merged(first: Fields, second: Fields) -> Fields:
+    """The fields of examples that are batched together. An extra that is a float anywhere becomes one everywhere."""
+    if first == second:
+        return first
+    if first.grouped != second.grouped:
+        raise ValueError("Some examples belong to preference groups and others do not. Batch the two kinds apart.")
+    if odd := sorted(first.extras.keys() ^ second.extras.keys()):
+        raise ValueError(
+            f"Some examples have the extra {odd[0]!r} and others do not. Give all of them the same extras."
+        )
+    extras = {}
+    for name, one in first.extras.items():
+        other = second.extras[name]
+        if one.shape != other.shape:
+            raise ValueError(
+                f"The extra {name!r} is {one} in some examples and {other} in others. Give it one shape in all."
+            )
+        extras[name] = one if one == other else Extra("float32", one.shape)
+    return Fields(first.grouped, extras)
+
+
+def require_extra_name(name: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"An extra's name must be text, but one is {name!r:.60}.")
+    if is_reserved(name):
+        raise ValueError(f"The extra {name!r} has the name of one of the Batch's own keys. Give it another name.")
+
+
+def as_numbers(name: str, value: Any) -> NDArray[Any]:
+    """An extra's value as int32 if it holds whole numbers or booleans, and else as float32."""
+    try:
+        given = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"The extra {name!r} holds lists of different lengths. Give each token as many.") from None
+    if given.dtype.kind not in "biuf":
+        raise ValueError(f"The extra {name!r} is {value!r:.60}, but it must hold only numbers.")
+    if given.dtype.kind != "f":
+        if given.size and not _INT32.min <= int(given.min()) <= int(given.max()) <= _INT32.max:
+            raise ValueError(f"The extra {name!r} holds a whole number that does not fit in 32 bits. Make it smaller.")
+        return given.astype(np.int32, copy=False)
+    with np.errstate(over="ignore"):
+        numbers = given.astype(np.float32, copy=False)
+    if not np.isfinite(numbers).all():
+        raise ValueError(
+            f"The extra {name!r} holds {given[~np.isfinite(numbers)].flat[0]}, which would make the loss NaN even "
+            "where its weight is 0. Replace it with a finite number."
+        )
+    return numbers
+
+
+def checked_extra(name: str, value: Any, length: int) -> NDArray[Any]:
+    """An extra of an example of `length` tokens, as an array. Raises `ValueError` if it cannot be one."""
+    require_extra_name(name)
+    numbers = as_numbers(name, value)
+    if numbers.ndim > 2 or (numbers.ndim and (len(numbers) != length or 0 in numbers.shape[1:])):
+        raise ValueError(
+            f"The extra {name!r} has the shape {numbers.shape}, but the example has {length} tokens. Give one number, "
+            f"or the shape ({length},) or ({length}, k)."
+        )
+    return numbers
+
+
+def cut_extras(extras: Extras, start: int, stop: int) -> Extras:
+    """The extras of the tokens `start:stop`."""
+    return {name: values[start:stop] if values.ndim else values for name, values in extras.items()}
