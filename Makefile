@@ -40,7 +40,7 @@ sweep: $(DEV)/ready
 	$(DEV)/bin/pytest -q -n 2 -o python_files='sweep_*.py'
 
 bench: $(DEV)/ready
-	$(DEV)/bin/python -m benchmarks $(DATA)
+	$(DEV)/bin/python -m benchmarks $(DATA) $(if $(TOKENIZERS),--tokenizers $(TOKENIZERS))
 
 $(DEMO)/ready: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)

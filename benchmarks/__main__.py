@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import logging
 import os
 import platform
 import re
@@ -10,34 +11,45 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import peers, scale, speed, stages
-from benchmarks.common import conversations, write_jsonl
+from benchmarks import data, overheads, peers, production, scale, speed
 
-PARTS = ["speed", "stages", "packing", "scale", "growth", "peers"]
+PARTS = ["production", "startup", "ways", "traces", "speed", "packing", "scale", "growth", "peers"]
 LIBRARIES = ["numpy", "transformers", "tokenizers", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="*", default=["examples/chats.jsonl"], help="files of plain chats")
+    parser.add_argument("data", nargs="*", default=[data.SAMPLE], help="files of plain chats, and of chats with calls")
+    parser.add_argument("--tokenizers", nargs="+", default=[production.SMOLLM3], help="folders, or names on the Hub")
+    parser.add_argument("--kinds", nargs="+", choices=["plain", "tools"], default=["plain", "tools"])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="conversations on disk")
     parser.add_argument("--chart", help="where to draw the README's chart")
     args = parser.parse_args()
+    logging.getLogger("turnpack").setLevel(logging.ERROR)  # or every run prints its report
 
     cpus = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
     print(f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
     with tempfile.TemporaryDirectory() as folder:
-        loaded = {Path(path).stem: conversations(path) for path in args.data}
-        files = {name: (write_jsonl(chats, Path(folder, f"{name}.jsonl")), chats) for name, chats in loaded.items()}
-        if min(map(len, loaded.values())) < 1000:
-            print("With so few rows, fixed costs swamp the figures. Give files of 1,000 or more as DATA=.")
+        loaded = {Path(path).stem: data.read(path) for path in args.data}
+        by_kind = data.by_kind(list(loaded.values()))
+        kinds = {kind: by_kind[kind] for kind in args.kinds}
+        plain = {name: rows for name, rows in loaded.items() if not any(map(data.has_calls, rows))}
+        files = {
+            name: (data.write(rows, Path(folder, f"file-{name}.jsonl")), [row["messages"] for row in rows])
+            for name, rows in (plain or {"sample": by_kind["plain"]}).items()
+        }
+        if args.data == [data.SAMPLE]:
+            print("These chats are made from a few short ones. For figures that carry over, give real files as DATA=.")
         parts = {
+            "production": lambda: production.run(args.tokenizers, kinds, folder, args.repeats),
+            "startup": lambda: overheads.startup(args.tokenizers, folder, args.repeats),
+            "ways": lambda: overheads.other_ways(args.tokenizers, kinds, folder, args.repeats),
+            "traces": lambda: overheads.traces(args.tokenizers[0], by_kind["plain"], folder, args.repeats),
             "speed": lambda: speed.run(files, args.repeats),
-            "stages": lambda: stages.run(files, args.repeats),
             "packing": lambda: peers.packing(files, args.repeats),
             "scale": lambda: scale.run(files, folder, args.sizes),
             # It forks, which would hang here, after the tokenizers have started their threads.

@@ -1,10 +1,11 @@
-"""The data, the models and the clock that all benchmarks share."""
+"""The models and the clock that all benchmarks share."""
 
 import gc
 import json
 import statistics
 import time
 
+import numpy as np
 import transformers
 
 import turnpack
@@ -12,19 +13,6 @@ from tests.support import models
 from turnpack.chat.tokenizer.encoder import encoder_for
 
 SEQ_LEN = 2048
-
-
-def conversations(path):
-    """The messages of each row of a file, which may also have MT-Bench-101's shape."""
-
-    def maker(row):
-        if not isinstance(row.get("history"), list) or "instruction" in row:
-            return row
-        pairs = ((("user", turn["user"]), ("assistant", turn["bot"])) for turn in row["history"])
-        return {"messages": [{"role": role, "content": text} for pair in pairs for role, text in pair]}
-
-    rows = turnpack.source(path, maker=maker).map(turnpack.Normalize())
-    return [rows[index]["messages"] for index in range(len(rows))]
 
 
 def write_jsonl(chats, path):
@@ -39,10 +27,16 @@ def with_chatml(name):
     return tokenizer
 
 
-def cold_format(tokenizer, template):
+def cold_format(tokenizer, template=None, **options):
     """A format whose tokenizer has seen no text, and that has learnt nothing of its template."""
     encoder_for.cache_clear()
-    return turnpack.ChatFormat(tokenizer, template=models.template(template))
+    return turnpack.ChatFormat(tokenizer, template=template and models.template(template), **options)
+
+
+def serve(corpus, seq_len=SEQ_LEN):
+    """Reads one epoch of packed batches, and gives the number of their tokens."""
+    batches = turnpack.batches(corpus, seq_len=seq_len, global_batch_size=32)
+    return sum(np.count_nonzero(batch["segment_ids"]) for batch in batches)
 
 
 def timed(function, *arguments):

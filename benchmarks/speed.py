@@ -6,7 +6,7 @@ import tempfile
 import numpy as np
 
 import turnpack
-from benchmarks.common import SEQ_LEN, cold_format, spread, table, timed, with_chatml
+from benchmarks.common import SEQ_LEN, cold_format, serve, spread, table, timed, with_chatml
 from tests.support import models
 
 CASES = [  # name, tokenizer, template, target
@@ -28,12 +28,6 @@ def baseline(path, tokenizer, template):
         for at in range(0, len(chats), _AT_ONCE)
     ]
     return [pair for call in calls for pair in zip(call["input_ids"], call["assistant_masks"], strict=True)]
-
-
-def serve(corpus):
-    return sum(
-        np.count_nonzero(b["segment_ids"]) for b in turnpack.batches(corpus, seq_len=SEQ_LEN, global_batch_size=32)
-    )
 
 
 def ours(path, chat):

@@ -1,40 +1,48 @@
-"""Where the time goes: each stage of the chunked path on its own."""
+"""Where the time goes: a sampling profiler that gives each moment to the stage whose code is running."""
 
 import collections
-
-import numpy as np
+import signal
+import time
+from pathlib import Path
 
 import turnpack
-from benchmarks.common import SEQ_LEN, cold_format, table, timed, with_chatml
-from benchmarks.speed import CASES, serve
-from turnpack.chat.mask import loss_weights
-from turnpack.chat.render import render
-from turnpack.chat.tokenize import tokenize
-from turnpack.rows.readers.open_rows import open_rows
+
+STAGES = {  # the longest of these starts that a file's path has is the one that counts
+    "Read": ["rows/readers/"],
+    "Normalise": ["rows/"],
+    "Template": ["chat/template/"],
+    "Find spans": ["chat/"],
+    "Tokenize": ["chat/tokenize"],
+    "Mask, store": ["chat/mask", "corpus/"],
+    "Plan, collate": ["batching/"],
+}
+_ROOT = f"{Path(turnpack.__file__).parent}/"
+_STARTS = sorted(((_ROOT + start, stage) for stage, starts in STAGES.items() for start in starts), reverse=True)
 
 
-def _seconds(path, chat):
-    spent, normalize = collections.Counter(), turnpack.Normalize()
-    stages = {
-        "Parse": lambda block: [block.row(index) for index in range(len(block))],
-        "Normalise": lambda rows: [normalize._apply(row, None).conversation for row in rows],
-        "Render, find spans": lambda conversations: [render(chat, conversation) for conversation in conversations],
-        "Tokenize": lambda renderings: tokenize(chat, renderings),
-        "Mask": lambda tokenized: loss_weights(tokenized, "assistant"),
-    }
-    for value in open_rows(path).blocks():
-        for name, stage in stages.items():
-            seconds, value = timed(stage, value)
-            spent[name] += seconds
-    spent["Plan, collate"], tokens = timed(serve, turnpack.prepare(path, chat, max_len=SEQ_LEN))
-    return spent, tokens
+def seconds_by_stage(function, *arguments):
+    """A signal waits for native code to return, so each sample weighs as much as the time since the last."""
+    spent, last = collections.Counter(), time.process_time()
+
+    def sample(_, frame):
+        nonlocal last
+        spent[_stage(frame)] += time.process_time() - last
+        last = time.process_time()
+
+    signal.signal(signal.SIGALRM, sample)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    try:
+        function(*arguments)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return spent
 
 
-def run(files, repeats):
-    label, (path, _) = next(iter(files.items()))
-    rows = []
-    for name, model, template, _ in CASES:
-        runs = [_seconds(path, cold_format(with_chatml(model), template)) for _ in range(min(repeats, 3))]
-        stages = list(runs[0][0])
-        rows.append([name, *(f"{np.median([spent[stage] / n for spent, n in runs]) * 1e9:,.0f}" for stage in stages)])
-    table(f"Nanoseconds a token in each stage, on {label}", ["Tokenizer", *stages], rows)
+def _stage(frame):
+    """That of the innermost caller that has one. Outside the library, batches are being read."""
+    while frame is not None:
+        for start, stage in _STARTS:
+            if frame.f_code.co_filename.startswith(start) and frame.f_code.co_name != "parse_json":
+                return stage
+        frame = frame.f_back
+    return "Plan, collate"
