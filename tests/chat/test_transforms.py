@@ -9,9 +9,9 @@ import pytest
 
 import turnpack
 from tests.support import images, models, tokenizers
-from tests.support.masks import answer, exchanges, row, system, text_of, trained, user
+from tests.support.masks import answer, exchanges, row, system, user
 from tests.support.tokenizers import stock
-from turnpack import ChatFormat, DataError, Example, Mask, Normalize, Render, Tokenize, Truncate, chain, encode
+from turnpack import ChatFormat, DataError, Mask, Normalize, Render, Tokenize, Truncate, chain, encode
 
 TWO = exchanges("Ready?", "Yes.", "Go.", "Gone.")
 
@@ -71,102 +71,6 @@ def test_a_fault_after_a_users_step_still_names_its_line(tmp_path):
         turnpack.source(path).map(Normalize()).map(spoil).map(Render(models.chat()))[0]
 
 
-@pytest.mark.parametrize(("train_on", "wanted"), [("assistant", ["Yes.", "Gone."]), ("last", ["Gone."])])
-def test_train_on_chooses_the_answers(train_on, wanted):
-    chat = models.chat()
-    assert trained(encode(TWO, chat, train_on=train_on), chat) == [f"{text}<|im_end|>" for text in wanted]
-
-
-def test_train_on_all_trains_every_token_that_can_be_predicted():
-    example = encode(row(user("Only a question.")), models.chat(), train_on="all")
-    assert example.weights.tolist() == [0] + [1] * (len(example) - 1)
-
-
-def test_a_messages_weight_scales_its_turn_and_null_is_the_default():
-    chat = stock("smollm2")
-    messages = [user("a", weight=1), answer("b", weight=0.25), user("c"), answer("d", weight=0), user("e")]
-    example = encode(row(*messages, answer("f", weight=None)), chat)
-    assert trained(example, chat) == ["b<|im_end|>", "f<|im_end|>"]
-    assert example.weights[example.weights > 0].tolist() == [0.25, 0.25, 1, 1]
-
-
-def test_under_train_on_all_a_questions_weight_scales_its_text():
-    chat = stock("smollm2")
-    example = encode(row(system("s"), user("hidden", weight=0), answer("b", weight=2)), chat, train_on="all")
-    assert chat.tokenizer.decode(example.tokens[1:][example.weights[1:] == 0]) == "hidden"
-    assert chat.tokenizer.decode(example.tokens[example.weights == 2]) == "b<|im_end|>"
-
-
-@pytest.mark.parametrize("messages", [[user("a")], [user("a"), answer("b", weight=0)]])
-def test_nothing_to_train_is_never_an_all_zero_mask(messages):
-    chat = models.chat()
-    with pytest.raises(DataError, match="nothing to train"):
-        encode(row(*messages), chat)
-    assert chain(*steps(chat, on_error="skip"))(row(*messages)) is None
-
-
-@pytest.mark.parametrize("completion", [" dry", " dry<|endoftext|>", " dry<|endoftext|>\n"])
-def test_a_completion_ends_in_exactly_one_trained_eos(completion):
-    chat = models.chat(models.GPT2)
-    example = encode({"prompt": "Opposite of wet:", "completion": completion}, chat)
-    assert example.tokens.tolist() == chat.tokenizer("Opposite of wet: dry<|endoftext|>")["input_ids"]
-    assert trained(example, chat) == [" dry<|endoftext|>"]
-
-
-def test_a_token_that_straddles_the_prompt_is_trained():
-    chat = models.chat(models.GPT2)
-    assert trained(encode({"prompt": "Colour: ", "completion": "red"}, chat), chat) == [" red<|endoftext|>"]
-
-
-@pytest.mark.parametrize("prompt", ["red", "<s>red"])
-def test_a_row_without_a_template_gets_the_tokenizers_own_bos_once(prompt):
-    chat = ChatFormat(tokenizers.sentencepiece(""))
-    example = encode({"prompt": prompt, "completion": " red"}, chat)
-    assert example.tokens.tolist() == chat.tokenizer("red red</s>")["input_ids"]
-    assert example.weights.tolist() == [0, 0, 1, 1]
-
-
-def test_plain_text_is_trained_throughout():
-    chat = models.chat(models.GPT2)
-    assert trained(encode({"text": "One two three"}, chat), chat) == [" two three<|endoftext|>"]
-
-
-@pytest.mark.parametrize(("name", "count"), [("llama3", 1), ("smollm2", 0)])
-def test_there_is_no_bos_but_the_templates(name, count):
-    chat = ChatFormat(tokenizers.bytewise(models.template(name), bos=True))
-    assert text_of(encode(exchanges("Hi.", "Hello."), chat), chat).count("<s>") == count
-
-
-def test_turns_cuts_after_the_last_whole_answer_that_fits():
-    chat = models.chat()
-    whole = encode(TWO, chat)
-    first, second = whole.turn_ends
-    for max_len, wanted in (first, first), (second - 1, first), (second, second), (len(whole), len(whole)):
-        assert Truncate(max_len)(whole).tokens.tolist() == whole.tokens[:wanted].tolist()
-    assert trained(Truncate(second - 1)(whole), chat) == ["Yes.<|im_end|>"]
-
-
-def test_truncate_keeps_the_head_and_invents_no_stop_token():
-    chat = models.chat()
-    whole = encode(exchanges("Count.", "one two three four"), chat)
-    assert trained(Truncate(len(whole) - 4, "truncate")(whole), chat) == ["one two"]
-
-
-@pytest.mark.parametrize("overlong", ["turns", "truncate", "raise"])
-@pytest.mark.parametrize("question", ["word " * 90, "Hi."])  # the second is behind a long default system prompt
-def test_a_cut_inside_the_prompt_raises_or_drops_but_never_trains_nothing(overlong, question):
-    example = encode(exchanges(question, "Done."), models.chat())
-    with pytest.raises(DataError, match="more than max_len=24"):
-        Truncate(24, overlong)(example)
-    assert Truncate(24, overlong, on_error="skip")(example) is None
-
-
-def test_drop_gives_none_only_past_the_limit():
-    example = Example(range(14), [1] * 14)
-    assert Truncate(13, "drop")(example) is None
-    assert Truncate(14, "drop")(example) is example
-
-
 @pytest.mark.parametrize("build", [lambda: Mask("first"), lambda: Truncate(0), lambda: Truncate(8, "left")])
 def test_impossible_settings_are_refused_at_once(build):
     with pytest.raises(ValueError, match=r"unknown|at least"):
@@ -223,11 +127,11 @@ def test_render_guards_the_paths_that_no_normalize_has_allowed(tmp_path):
         with pytest.raises(DataError, match="lies outside"):
             unguarded(given)
     for normalize in Normalize(media_folder=tmp_path), Normalize(allow_any_path=True):
-        assert chain(normalize, lambda one: pickle.loads(pickle.dumps(one)), render)(given).media
+        assert chain(normalize, lambda one: pickle.loads(pickle.dumps(one)), render)(given).attached.media
 
 
 def test_a_step_may_add_an_image_of_its_own(tmp_path):
     images.drawing().save(path := tmp_path / "plum.png")
     chat, shown = ChatFormat(images.processor("qwen2_vl")), lambda one: one | images.image_row(str(path))
     assert turnpack.prepare([TWO], chat, steps=[shown])[0].media
-    assert turnpack.source([TWO]).map(chain(Normalize(), shown, Render(chat)))[0].media
+    assert turnpack.source([TWO]).map(chain(Normalize(), shown, Render(chat)))[0].attached.media

@@ -144,3 +144,9 @@ def test_rows_that_differ_only_in_their_images_are_split_apart():
     rows = [image_row(drawing((20 + number, 20))) for number in range(40)]
     train, validation, _ = turnpack.split(prepare(rows, chat_for("llava")), validation=0.5)
     assert min(len(train), len(validation)) > 10
+
+
+def test_a_weighted_part_after_an_image_keeps_its_weight():
+    chat, one = chat_for("qwen2_vl"), image_row(RED)
+    parts = [{"type": "text", "text": "Red.", "weight": 0}, {"type": "text", "text": "Plum.", "weight": 1}]
+    assert trained(encode(row(one["messages"][0], answer(parts)), chat), chat) == ["Plum.<|im_end|>"]

@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from turnpack.chat.format import ChatFormat
-from turnpack.chat.mask import TrainOn
+from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.render import prompt_for, render
-from turnpack.chat.rendered import CONTEXT, LAST, RECOVERABLE, UNDECLARED, Rendered
 from turnpack.chat.tokenize import tokenize
+from turnpack.chat.values import Rendered, Turn
 
 History: TypeAlias = Literal["keep_reasoning", "exact", "as_rendered"]
-
-_SPOILT = RECOVERABLE | UNDECLARED  # what an answer is spared if the conversation ends with it
 
 
 def render_history(
@@ -24,25 +22,25 @@ def render_history(
     rendered = render(chat, conversation)
     if history == "as_rendered" or train_on == "all" or "messages" not in conversation:
         return [rendered]
-    if history == "keep_reasoning" and not [turn for turn in rendered.turns if turn[3] & _SPOILT]:
+    if history == "keep_reasoning" and not any(map(_is_better_last, rendered.turns)):
         return [rendered]
 
     own_weights = rendered.weights or [1.0] * len(conversation["messages"])
     waiting = {
-        message
-        for _, _, message, flags in rendered.turns
-        if not flags & CONTEXT and (flags & LAST or train_on != "last") and own_weights[message]
+        turn.message
+        for turn in rendered.turns
+        if turn.is_answer and (turn.follows_last_user or train_on != "last") and own_weights[turn.message]
     }
     if max_len is not None:
         waiting -= _out_of_reach(chat, rendered, waiting, max_len)
     renderings, end = [], len(own_weights) - 1
     while waiting:
-        spoilt = {message for _, _, message, flags in rendered.turns if flags & _SPOILT}
+        altered = {turn.message for turn in rendered.turns if _is_better_last(turn)}
         here = {
             index
             for index in waiting
             if index == end
-            or not (index in spoilt or (history == "exact" and _differs(chat, conversation, index, rendered)))
+            or not (index in altered or (history == "exact" and _differs(chat, conversation, index, rendered)))
         }
         if here:
             weights = [weight * (index in here) for index, weight in enumerate(own_weights)]
@@ -53,20 +51,25 @@ def render_history(
     return renderings[::-1] or [rendered]
 
 
+def _is_better_last(turn: Turn) -> bool:
+    """Whether the answer is spared a fault if the conversation ends with it."""
+    return turn.regains_reasoning or turn.precedes_tools
+
+
 def _out_of_reach(chat: ChatFormat, whole: Rendered, answers: set[int], max_len: int) -> set[int]:
     """The answers that begin after twice `max_len` even in the whole, where the template shortens history most.
 
-    The first of them is not among these, nor the first spoilt one. So the answers before are split as ever, and
-    the row is still found to be too long.
+    The first of them is not among these, nor the first that is better last. So the answers before are split as ever,
+    and the row is still found to be too long.
     """
     if len(whole.text) <= 2 * max_len:
         return set()
     near, far = set(), {}
-    for start, (_, _, message, flags) in zip(tokenize(chat, [whole]).starts.tolist(), whole.turns, strict=True):
+    for start, turn in zip(tokenize(chat, [whole]).turns.start.tolist(), whole.turns, strict=True):
         if start < 2 * max_len:
-            near.add(message)
-        elif message in answers and message not in near:
-            far[message] = flags & _SPOILT
+            near.add(turn.message)
+        elif turn.message in answers and turn.message not in near:
+            far[turn.message] = _is_better_last(turn)
     return set(list(far)[1:]) - {min(filter(far.get, far), default=-1)}
 
 
@@ -85,4 +88,4 @@ def _differs(chat: ChatFormat, conversation: Mapping[str, Any], index: int, rend
         if prompt is not None and rendered.text.startswith(prompt):
             return False
     alone = _beginning(chat, conversation, index)
-    return not rendered.text.startswith(alone.text[: max(turn[1] for turn in alone.turns)])
+    return not rendered.text.startswith(alone.text[: max(turn.stop for turn in alone.turns)])

@@ -12,7 +12,7 @@ import xxhash
 
 from turnpack.chat.loading import Held
 from turnpack.chat.spans.finder import SpanFinder
-from turnpack.chat.spans.lexicon import Finder
+from turnpack.chat.spans.lexer import StringFinder
 from turnpack.chat.template.compiled import Template
 from turnpack.chat.tokenizer.encoder import Encoder
 from turnpack.chat.vision import Vision
@@ -64,14 +64,14 @@ class FormatInternals:
         return self._span_finders["tool_use" if tools is not None and "tool_use" in self.templates else "default"]
 
     @functools.cached_property
-    def protected_tokens(self) -> Finder:
+    def protected_tokens(self) -> StringFinder:
         """Finds the tokens whose spelling in a message stays text."""
-        return Finder(self._protected)
+        return StringFinder(self._protected)
 
     @functools.cached_property
-    def added_tokens(self) -> Finder:
+    def added_tokens(self) -> StringFinder:
         """Finds the tokenizer's added tokens."""
-        return Finder(token for token in self.encoder.added if token.strip())
+        return StringFinder(token for token in self.encoder.added if token.strip())
 
     def fingerprint_settings(self) -> list[Any]:
         """What this format is, in terms that stay the same from release to release."""

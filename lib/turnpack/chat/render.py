@@ -1,13 +1,12 @@
 """A Conversation to text and turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from turnpack.chat.format import ChatFormat, internals_of
-from turnpack.chat.rendered import LAST, Rendered
-from turnpack.chat.spans.marks import Messages
 from turnpack.chat.spans.weighted import has_weighted_parts
 from turnpack.chat.unused import unused_message_keys, unused_variables
+from turnpack.chat.values import Messages, Rendered, Turn
 from turnpack.chat.variables import VARIABLE_COLUMNS, template_for
 from turnpack.errors import NO_TEMPLATE, DataError, RowError, TemplateError
 from turnpack.notes import Note
@@ -57,12 +56,12 @@ def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     weigh_context = weights is not None and any(m.get("weight", 1) != 1 and m["role"] != "assistant" for m in messages)
     folded = len(conversation["messages"]) - len(messages)
     try:
-        text, turns, defused, literals, scales, notes = finder(messages, variables, weigh_context)
+        text, turns, escaped, literals, parts, notes = finder(messages, variables, weigh_context)
     except RowError as error:
         error.index = None if error.index is None else error.index + folded
         raise
     if folded:
-        turns = [(start, stop, message + folded, flags) for start, stop, message, flags in turns]
+        turns = [turn._replace(message=turn.message + folded) for turn in turns]
         weights = weights and [1.0] * folded + weights
     if not is_plain:
         notes = [*notes, *unused_message_keys(messages, lambda given: finder.text(given, variables), finder.words)]
@@ -78,8 +77,10 @@ def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
         and internals.bos_id is not None
         and not text.startswith(internals.special_tokens["bos_token"])
     )
-    rendered = Rendered(text, turns, weights, literals, add_bos, None, None, notes, scales)
-    return _with_images(chat, rendered, defused, pictures) if pictures else rendered
+    rendered = Rendered(text, turns, weights, literals, add_bos, notes, parts)
+    if pictures and internals.vision:
+        return internals.vision.expand(rendered, escaped, pictures, internals.added_tokens)
+    return rendered
 
 
 def _weights(messages: Messages) -> list[float] | None:
@@ -97,18 +98,6 @@ def _is_muted(message: Mapping[str, Any]) -> bool:
 def _pictures(messages: Messages) -> list[Picture]:
     contents = (message["content"] for message in messages if type(message["content"]) is list)
     return [part["image"] for content in contents for part in content if "image" in part]
-
-
-def _with_images(chat: ChatFormat, rendered: Rendered, defused: str, pictures: Sequence[Picture]) -> Rendered:
-    """The weighted parts go along as turns, so that they are moved alike."""
-    internals = internals_of(chat)
-    assert internals.vision is not None
-    count, parts = len(rendered.turns), [(start, stop, 0, 0) for start, stop, _ in rendered.scales]
-    moved = internals.vision.expand(
-        rendered._replace(turns=[*rendered.turns, *parts]), defused, pictures, internals.added_tokens
-    )
-    scales = [(part[0], part[1], scale[2]) for part, scale in zip(moved.turns[count:], rendered.scales, strict=True)]
-    return moved._replace(turns=moved.turns[:count], scales=scales)
 
 
 def _fold_system(messages: Messages) -> Messages:
@@ -147,6 +136,6 @@ def _without_template(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rend
     body = prompt + answer
     finder = internals.protected_tokens
     literals = [found.span() for found in finder.pattern.finditer(body)] if finder.found_in(body) else ()
-    turns = [(len(prompt), len(body) + len(eos), 0, LAST)] if body else []
+    turns = [Turn(len(prompt), len(body) + len(eos), 0, follows_last_user=True)] if body else []
     weights = [weight] if isinstance(weight := conversation.get("weight"), float) else None
     return Rendered(body + eos, turns, weights, literals, bool(bos))

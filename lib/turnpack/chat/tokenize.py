@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from turnpack.chat.format import ChatFormat, internals_of, with_internals
-from turnpack.chat.rendered import Rendered, Tokenized
 from turnpack.chat.tokenizer.batch import TextBatch
 from turnpack.chat.tokenizer.encoder import BackendMismatchError
+from turnpack.chat.values import Rendered, Tokenized, Turn, TurnTable
 
 _log = logging.getLogger("turnpack")
 _NO_TURN = -1  # in the place of a message's number
@@ -22,13 +22,16 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     Raises:
         BackendMismatchError: If the fast tokenizer fails a check. The caller starts again with `reference_only(chat)`.
     """
-    texts, turns, weights, literals, add_bos, media, origins, _, scales = map(list, zip(*renderings, strict=True))
-    others = [index for index, found in enumerate(media) if found or scales[index]]
+    texts, turns, weights, literals, add_bos, _, parts, attached = map(list, zip(*renderings, strict=True))
+    others = [index for index, own in enumerate(attached) if own.media or parts[index]]
     for index in others:
-        turns[index] = [*turns[index], *((start, stop, _NO_TURN, 0) for start, stop in _other_spans(renderings[index]))]
+        turns[index] = [
+            *turns[index],
+            *(Turn(start, stop, _NO_TURN) for start, stop in _other_spans(renderings[index])),
+        ]
     counts = np.fromiter(map(len, turns), np.int64, len(turns))
     flat = itertools.chain.from_iterable(itertools.chain.from_iterable(turns))
-    table = np.fromiter(flat, np.int64).reshape(-1, 4)
+    table = np.fromiter(flat, np.int64).reshape(-1, len(Turn._fields))
     batch = TextBatch(texts, literals, table[:, :2], counts)
     owners = batch.owners
 
@@ -44,33 +47,22 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     turn_weights = np.ones(len(table), np.float32)
     for index, own in enumerate(weights):
         if own is not None:
-            turn_weights[firsts[index] : firsts[index] + counts[index]] = [own[turn[2]] for turn in turns[index]]
-    factors = np.ones(len(tokens), np.float32) if any(scales) else None
+            turn_weights[firsts[index] : firsts[index] + counts[index]] = [own[turn.message] for turn in turns[index]]
+    factors = np.ones(len(tokens), np.float32) if any(parts) else None
     for index in others:
         placed = spans[firsts[index] + len(renderings[index].turns) : firsts[index] + counts[index]].tolist()
         if factors is not None:
-            for (start, stop), (_, _, factor) in zip(placed, scales[index], strict=False):
-                factors[offsets[index] + start : offsets[index] + stop] = factor
-        if media[index]:
-            images = zip(media[index].images, placed[len(scales[index]) :], strict=True)
+            for (start, stop), part in zip(placed, parts[index], strict=False):
+                factors[offsets[index] + start : offsets[index] + stop] = part.weight
+        if media := attached[index].media:
+            images = zip(media.images, placed[len(parts[index]) :], strict=True)
             moved = tuple(dataclasses.replace(image, start=start, stop=stop) for image, (start, stop) in images)
-            media[index] = dataclasses.replace(media[index], images=moved)
+            attached[index] = attached[index]._replace(media=dataclasses.replace(media, images=moved))
 
     kept = table[:, 2] != _NO_TURN
     starts, stops = (spans + offsets[owners, None])[kept].T
-    return Tokenized(
-        np.asarray(tokens, np.int32),
-        offsets,
-        starts,
-        stops,
-        table[kept, 3],
-        turn_weights[kept],
-        owners[kept],
-        media,
-        origins,
-        by_fast,
-        factors,
-    )
+    found = TurnTable(starts, stops, owners[kept], turn_weights[kept], *table[kept, 3:].T.astype(bool))
+    return Tokenized(np.asarray(tokens, np.int32), offsets, found, attached, by_fast, factors)
 
 
 def tokenize_one(chat: ChatFormat, rendered: Rendered) -> Tokenized:
@@ -89,5 +81,5 @@ def reference_only(chat: ChatFormat) -> ChatFormat:
 
 def _other_spans(rendered: Rendered) -> list[tuple[int, int]]:
     """Those of its weighted parts, and then those of its images."""
-    images = rendered.media.images if rendered.media else ()
-    return [*((start, stop) for start, stop, _ in rendered.scales), *((image.start, image.stop) for image in images)]
+    images = rendered.attached.media.images if rendered.attached.media else ()
+    return [*((part.start, part.stop) for part in rendered.parts), *((image.start, image.stop) for image in images)]

@@ -10,14 +10,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, get_args
 
-import numpy as np
-
-from turnpack.chat.cut import Overlong, cut
 from turnpack.chat.format import ChatFormat
-from turnpack.chat.mask import TURN_NOTES, TrainOn, only_example, trained_turns
+from turnpack.chat.masking.cut import Overlong, cut
+from turnpack.chat.masking.examples import REASONING_NOT_SHOWN, make_examples
+from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.render import render
-from turnpack.chat.rendered import LOST, Rendered, Tokenized
 from turnpack.chat.tokenize import tokenize_one
+from turnpack.chat.values import Rendered, Tokenized
 from turnpack.errors import OnError, RowError, require_choice, require_count
 from turnpack.notes import NoteLog
 from turnpack.rows.normalize import normalize, other_columns, renormalize, was_normalized
@@ -161,24 +160,25 @@ def _rendered(row: Mapping[str, Any], chat: ChatFormat, log: NoteLog) -> Rendere
     try:
         normal, notes = renormalize(row) if was_normalized(row) else normalize(row)
         placed = None if origin is None else replace(origin, columns=other_columns(normal))
-        rendered = render(chat, normal)._replace(origin=placed)
+        rendered = render(chat, normal)
     except RowError as error:
         error.at(origin)
         raise
     log([*notes, *rendered.notes], origin)
-    return rendered
+    return rendered._replace(attached=rendered.attached._replace(origin=placed))
 
 
 def _masked(tokenized: Tokenized, train_on: TrainOn, log: NoteLog) -> Example:
-    flags = int(np.bitwise_or.reduce(tokenized.flags[trained_turns(tokenized, train_on)]))
-    log([note for flag, note in TURN_NOTES.items() if flags & flag], tokenized.origins[0])
-    if flags & LOST:
+    outcome = make_examples(tokenized, train_on)
+    notes = [note for _, note in outcome.notes]
+    log(notes, tokenized.attached[0].origin)
+    if REASONING_NOT_SHOWN in notes:
         warnings.warn(  # from one place and in the same words, so Python shows it once
             "The template leaves out the reasoning of some trained answers. prepare() counts them, and keeps "
             "what it can by splitting the conversation.",
             stacklevel=1,
         )
-    return only_example(tokenized, train_on)
+    return outcome.only_example()
 
 
 def _require_input(step: object, value: object, kind: type, before: str) -> None:

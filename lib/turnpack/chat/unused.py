@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from turnpack.chat.spans.finder import SpanFinder
-from turnpack.chat.spans.marks import Messages
-from turnpack.chat.spans.writer import Variables
+from turnpack.chat.values import Messages, Variables
 from turnpack.notes import Note
 from turnpack.rows.coerce import is_empty, says_nothing
 from turnpack.rows.columns.unused import unused_column

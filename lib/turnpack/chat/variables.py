@@ -5,7 +5,7 @@ from typing import Any
 
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.spans.finder import RESERVED, SpanFinder
-from turnpack.chat.spans.writer import Variables
+from turnpack.chat.values import Variables
 from turnpack.errors import DataError
 from turnpack.rows.coerce import as_list, is_empty
 from turnpack.rows.limits import json_value

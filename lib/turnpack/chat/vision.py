@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from turnpack.chat.rendered import Rendered
-from turnpack.chat.spans.lexicon import Finder
+from turnpack.chat.spans.lexer import StringFinder
+from turnpack.chat.values import Rendered
 from turnpack.errors import DataError, TemplateError
 from turnpack.rows.media.images import open_image
 from turnpack.values import Example, Image, Media, Picture, Pixels
@@ -28,11 +28,11 @@ class Vision:
     def __reduce__(self) -> tuple[Any, ...]:
         return Vision, (self.processor,)
 
-    def expand(self, rendered: Rendered, defused: str, pictures: Sequence[Picture], added: Finder) -> Rendered:
+    def expand(self, rendered: Rendered, escaped: str, pictures: Sequence[Picture], added: StringFinder) -> Rendered:
         """Puts each image's tokens in the place of its placeholder."""
         sizes = tuple(open_image(picture).size for picture in pictures)
         fillings = self._fillings(sizes)
-        holes = [found.span() for found in re.finditer(re.escape(str(self.processor().image_token)), defused)]
+        holes = [found.span() for found in re.finditer(re.escape(str(self.processor().image_token)), escaped)]
         if len(holes) != len(pictures):
             raise TemplateError(
                 f"The template writes {len(holes)} placeholder(s) for {len(pictures)} image(s). Keep images to "
@@ -53,9 +53,10 @@ class Vision:
             images.append(Image(picture, *size, moved(start) + first, moved(start) + last))
         return rendered._replace(
             text="".join(itertools.chain(*zip(kept, [*fillings, ""], strict=True))),
-            turns=[(moved(start), moved(stop), message, flags) for start, stop, message, flags in rendered.turns],
+            turns=[turn._replace(start=moved(turn.start), stop=moved(turn.stop)) for turn in rendered.turns],
+            parts=[part._replace(start=moved(part.start), stop=moved(part.stop)) for part in rendered.parts],
             literals=[(moved(start), moved(stop)) for start, stop in rendered.literals],
-            media=Media(tuple(images), self),
+            attached=rendered.attached._replace(media=Media(tuple(images), self)),
         )
 
     def __call__(self, example: Example) -> Pixels:

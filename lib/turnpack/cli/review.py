@@ -9,11 +9,11 @@ import numpy as np
 
 from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.history import render_history
-from turnpack.chat.mask import only_example
+from turnpack.chat.masking.examples import make_examples
 from turnpack.chat.render import render
-from turnpack.chat.rendered import LOST, RECOVERABLE, UNSTOPPED, Rendered
-from turnpack.chat.spans.spelling import PROBE_TOOLS
+from turnpack.chat.spelling.style import PROBE_TOOLS
 from turnpack.chat.tokenize import tokenize_one
+from turnpack.chat.values import Rendered
 from turnpack.errors import RowError, TemplateError
 from turnpack.values import Example
 
@@ -77,12 +77,12 @@ def own_stops(chat: ChatFormat, model: str) -> set[int]:
 
 
 def _example(chat: ChatFormat, rendered: Rendered) -> Example:
-    return only_example(tokenize_one(chat, rendered), "assistant")
+    return make_examples(tokenize_one(chat, rendered), "assistant").only_example()
 
 
 def _stop_warnings(chat: ChatFormat, rendered: Rendered, example: Example, stops: Collection[int]) -> Iterator[str]:
-    for (*_, flags), end in zip(rendered.turns, example.turn_ends, strict=True):
-        if flags & UNSTOPPED:
+    for turn, end in zip(rendered.turns, example.turn_ends, strict=True):
+        if turn.lacks_stop:
             which = "the last answer" if end == example.turn_ends[-1] else "an answer"
             yield f"stop token missing: nothing ends {which}, so the model does not learn to stop there."
         elif (token := int(example.tokens[end - 1])) not in stops:
@@ -91,10 +91,9 @@ def _stop_warnings(chat: ChatFormat, rendered: Rendered, example: Example, stops
 
 
 def _history_warnings(chat: ChatFormat, conversation: dict[str, Any], rendered: Rendered) -> Iterator[str]:
-    flags = [turn[3] for turn in rendered.turns]
-    if any(flag & RECOVERABLE for flag in flags):
+    if any(turn.regains_reasoning for turn in rendered.turns):
         yield "history rewritten: earlier answers lose their reasoning. prepare splits such chats to keep it."
-    elif any(flag & LOST for flag in flags):
+    elif any(turn.loses_reasoning for turn in rendered.turns):
         yield "reasoning dropped: the template does not write it, so it is not trained."
     elif len(render_history(chat, conversation, "exact", "assistant")) > 1:
         yield "history rewritten: earlier answers are written unlike the last. history='exact' splits such chats."

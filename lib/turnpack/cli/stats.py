@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from turnpack.batching.plan.packs import plan_packs
-from turnpack.chat.cut import Overlong, cut
 from turnpack.chat.format import ChatFormat
+from turnpack.chat.masking.cut import Overlong, cut
 from turnpack.corpus.build.prepare import prepare
 from turnpack.corpus.corpus import Corpus
 from turnpack.errors import DataError

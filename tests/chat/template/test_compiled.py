@@ -19,7 +19,7 @@ TOKENIZER = tokenizers.bytewise("")
 def jinja_version(request, monkeypatch):
     if request.param == "unknown Jinja":
         monkeypatch.setattr(jinja2, "__version__", "4.0.0")
-        monkeypatch.setattr("turnpack.chat.template.fast.FastSandbox", None)
+        monkeypatch.setattr("turnpack.chat.template.inlining_sandbox.InliningSandbox", None)
 
 
 def render(source):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from turnpack.chat.spans.marks import Messages
+from turnpack.chat.values import Messages
 from turnpack.notes import Note
 from turnpack.rows.limits import brief
 from turnpack.rows.messages.keys import unused_key

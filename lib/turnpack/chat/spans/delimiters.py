@@ -1,17 +1,13 @@
 """What a template writes around a plain answer, learnt once from a small conversation."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from turnpack.chat.spans.lexicon import Lexicon
-from turnpack.chat.spans.marks import Messages
+from turnpack.chat.spans.lexer import Lexer
 from turnpack.chat.template.compiled import REFUSED
+from turnpack.chat.values import Messages, RenderMessages
 from turnpack.errors import TemplateError
-
-Show: TypeAlias = Callable[[Messages, bool], str]
-"""Renders messages, with or without the generation prompt."""
 
 
 @dataclass(frozen=True)
@@ -37,38 +33,38 @@ class TurnDelimiters:
     boilerplate: Mapping[str, str]
 
 
-def attempt(show: Show, messages: Messages, prompt: bool) -> str | None:
+def try_render(render: RenderMessages, messages: Messages, prompt: bool) -> str | None:
     """A rendering, or `None` if the template refuses these messages, as it may for part of a conversation."""
     try:
-        return show(messages, prompt)
+        return render(messages, prompt)
     except TemplateError as error:
         if error.reason != REFUSED:
             raise
         return None
 
 
-def learn_delimiters(show: Show, lexicon: Lexicon, bos: str, system: bool) -> TurnDelimiters:
+def learn_delimiters(render: RenderMessages, lexer: Lexer, bos: str, system: bool) -> TurnDelimiters:
     roles = ["system"] * system + ["user", "assistant"] * 2
     chat = [{"role": role, "content": f"Kvt{number}"} for number, role in enumerate(roles, -system + 1)]
     asked, answered = chat[:-3], chat[:-2]
-    alone = show(answered, False)
-    whole = attempt(show, chat, False) or alone
-    prompt, unprompted = (_after(attempt(show, asked, on), "Kvt1") for on in (True, False))
+    alone = render(answered, False)
+    whole = try_render(render, chat, False) or alone
+    prompt, unprompted = (_after(try_render(render, asked, on), "Kvt1") for on in (True, False))
 
-    first = lexicon.tag.match(whole.removeprefix(bos))
+    first = lexer.tag.match(whole.removeprefix(bos))
     opener = first[0] if first else ""
     gap, ending = _after(whole, "Kvt2"), _after(alone, "Kvt2")
-    closer = closing(gap, ending, opener, lexicon).strip()
+    closer = closing(gap, ending, opener, lexer).strip()
     if closer:
-        stop = [closer, *(tag[0] for tag in lexicon.tag.finditer(closer))][-1]
+        stop = [closer, *(tag[0] for tag in lexer.tag.finditer(closer))][-1]
     else:
-        following = lexicon.tag.match(gap.lstrip())
+        following = lexer.tag.match(gap.lstrip())
         stop = following[0] if following else ""
 
     boilerplate = {
         piece[0]: space_at(text, piece.end())
         for text in (prompt, _after(whole, "Kvt1"))
-        for piece in lexicon.pieces(text)
+        for piece in lexer.pieces(text)
     }
     return TurnDelimiters(
         closer=closer,
@@ -76,14 +72,14 @@ def learn_delimiters(show: Show, lexicon: Lexicon, bos: str, system: bool) -> Tu
         open_ended=not ending.strip(),
         opener=opener,
         trailer=ending.partition(stop)[2] if stop else "",
-        header=prompt[lexicon.shared(prompt, unprompted) :].lstrip(),
+        header=prompt[lexer.shared(prompt, unprompted) :].lstrip(),
         boilerplate=boilerplate,
     )
 
 
-def closing(gap: str, ending: str, opener: str, lexicon: Lexicon) -> str:
+def closing(gap: str, ending: str, opener: str, lexer: Lexer) -> str:
     """What follows an answer both when the conversation goes on (`gap`) and when it ends there (`ending`)."""
-    shared = gap[: lexicon.shared(gap, ending)]
+    shared = gap[: lexer.shared(gap, ending)]
     return (shared.partition(opener)[0] if opener else shared).rstrip()
 
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from turnpack.chat.spans.delimiters import Show
 from turnpack.chat.spans.excerpts import Excerpts
-from turnpack.chat.spans.lexicon import Lexicon
-from turnpack.chat.spans.marks import Kind, Marked, Messages, Trace
+from turnpack.chat.spans.lexer import Lexer
+from turnpack.chat.spans.marks import Kind, Marked, Trace
+from turnpack.chat.values import Messages, RenderMessages
 from turnpack.errors import TemplateError
 
 _NUMBER = re.compile(r"\s*[-+]?([\d.][\d._]*([eE][-+]?\d+)?|nan|inf)\s*")
@@ -22,13 +22,13 @@ class DroppedReasoning(NamedTuple):
     recoverable: frozenset[int]
 
 
-def faithful_trace(messages: Messages, lexicon: Lexicon, text: str, show: Show) -> tuple[Marked, Trace]:
+def checked_trace(messages: Messages, lexer: Lexer, text: str, render: RenderMessages) -> tuple[Marked, Trace]:
     """The marked messages and the places of their runs in `text`, provided that the marks change nothing else."""
-    marked = Marked(messages, lexicon, text)
-    trace = marked.read(show(marked.messages, False))
+    marked = Marked(messages, lexer, text)
+    trace = marked.read(render(marked.messages, False))
     if trace.text != text and (numbers := _shown_numbers(messages, marked, trace)):
-        marked = Marked(messages, lexicon, text, bare=numbers)
-        trace = marked.read(show(marked.messages, False))
+        marked = Marked(messages, lexer, text, bare=numbers)
+        trace = marked.read(render(marked.messages, False))
     if trace.text == text:
         return marked, trace
     at = len(os.path.commonprefix([text, trace.text]))

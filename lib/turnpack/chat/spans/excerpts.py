@@ -9,8 +9,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from turnpack.chat.spans.delimiters import Show, attempt
-from turnpack.chat.spans.marks import Marked, Messages, Trace
+from turnpack.chat.spans.delimiters import try_render
+from turnpack.chat.spans.marks import Marked, Trace
+from turnpack.chat.values import Messages, RenderMessages
 
 _FEW = 4
 
@@ -20,11 +21,13 @@ class Excerpts:
 
     Attributes:
         short: If false, an excerpt has all earlier messages, which a template that numbers its turns needs.
-        abridged: Renders as `show` does, with fewer tools and documents.
+        abridged: Renders as `render` does, with fewer tools and documents.
     """
 
-    def __init__(self, marked: Marked, show: Show, *, short: bool = True, abridged: Show | None = None) -> None:
-        self.marked, self.show, self.short = marked, show, short
+    def __init__(
+        self, marked: Marked, render: RenderMessages, *, short: bool = True, abridged: RenderMessages | None = None
+    ) -> None:
+        self.marked, self.render, self.short = marked, render, short
         roles = [message["role"] for message in marked.messages]
         self.answers = [index for index, role in enumerate(roles) if role == "assistant"]
         self._users = [index for index, role in enumerate(roles) if role == "user"]
@@ -54,32 +57,36 @@ class Excerpts:
         """What these messages have between the anchor and the next run; `None` if the template refuses them."""
         trace = self.trace(messages, prompt)
         found = trace.after(anchor) if trace else None
-        if self._abridged and (found is None or self.marked.salt in found):  # the tools or documents stand there
-            trace = self._trace(self.show, messages, prompt)
+        if self._abridged and (found is None or self.marked.prefix in found):  # the tools or documents stand there
+            trace = self._trace(self.render, messages, prompt)
             return trace.after(anchor) if trace else None
         return found
 
     def trace(self, messages: Messages, prompt: bool = False) -> Trace | None:
-        return self._trace(self._abridged or self.show, messages, prompt)
+        return self._trace(self._abridged or self.render, messages, prompt)
 
-    def _trace(self, show: Show, messages: Messages, prompt: bool) -> Trace | None:
-        rendering = attempt(show, messages, prompt) if messages else None
+    def _trace(self, render: RenderMessages, messages: Messages, prompt: bool) -> Trace | None:
+        rendering = try_render(render, messages, prompt) if messages else None
         return None if rendering is None else self.marked.read(rendering)
 
 
-def abridge(data: Mapping[str, Any], show_with: Callable[[Mapping[str, Any]], Show], salt: str) -> Show | None:
-    """Renders with the tools that are called. One tool or document that holds the salt stands for all others."""
-    stand_ins = {name: [_salted(items[0], salt)] for name, items in data.items() if len(items) > _FEW}
+def abridge(
+    data: Mapping[str, Any], render_with: Callable[[Mapping[str, Any]], RenderMessages], prefix: str
+) -> RenderMessages | None:
+    """Renders with the tools that are called. One tool or document that holds the prefix stands for all others."""
+    stand_ins = {name: [_salted(items[0], prefix)] for name, items in data.items() if len(items) > _FEW}
     if not stand_ins:
         return None
     tools = {_name(tool): tool for tool in data["tools"]} if "tools" in stand_ins else {}
 
-    def show(messages: Messages, prompt: bool) -> str:
+    def render(messages: Messages, prompt: bool) -> str:
         names = dict.fromkeys(_name(call) for message in messages for call in message.get("tool_calls", ()))
         called = [tools[name] for name in names if name in tools]
-        return show_with(stand_ins | {"tools": called + stand_ins["tools"]} if called else stand_ins)(messages, prompt)
+        return render_with(stand_ins | {"tools": called + stand_ins["tools"]} if called else stand_ins)(
+            messages, prompt
+        )
 
-    return show
+    return render
 
 
 def _name(tool_or_call: Mapping[str, Any]) -> str:
@@ -87,7 +94,7 @@ def _name(tool_or_call: Mapping[str, Any]) -> str:
     return str(function.get("name")) if isinstance(function, dict) else ""
 
 
-def _salted(value: Any, salt: str) -> Any:
+def _salted(value: Any, prefix: str) -> Any:
     if isinstance(value, dict):
-        return {key: inner if key in ("type", "parameters") else _salted(inner, salt) for key, inner in value.items()}
-    return f"{value}{salt}x" if isinstance(value, str) else value
+        return {key: inner if key in ("type", "parameters") else _salted(inner, prefix) for key, inner in value.items()}
+    return f"{value}{prefix}x" if isinstance(value, str) else value

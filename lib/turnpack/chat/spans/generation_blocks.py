@@ -4,21 +4,20 @@ import bisect
 import itertools
 from collections.abc import Callable
 
-from turnpack.chat.spans.delimiters import Show
 from turnpack.chat.spans.excerpts import Excerpts
 from turnpack.chat.spans.marks import Trace
 from turnpack.chat.spans.rule import Span
-from turnpack.chat.spans.writer import Variables
 from turnpack.chat.template.compiled import BLOCK_MARKS
+from turnpack.chat.values import RenderMessages, Variables
 
 
-def block_spans(excerpts: Excerpts, trace: Trace, show_with: Callable[[Variables], Show]) -> list[Span]:
+def block_spans(excerpts: Excerpts, trace: Trace, render_with: Callable[[Variables], RenderMessages]) -> list[Span]:
     """Unless there is one for each answer, a block belongs to the answer whose text is in it or before it."""
     marked, answers = excerpts.marked, excerpts.answers
     if not answers:
         return []
-    edge = f"{marked.salt}block"
-    parts = marked.read(show_with({BLOCK_MARKS: (edge, edge)})(marked.messages, False)).text.split(edge)
+    edge = f"{marked.prefix}block"
+    parts = marked.read(render_with({BLOCK_MARKS: (edge, edge)})(marked.messages, False)).text.split(edge)
     edges = list(itertools.accumulate(map(len, parts)))
     blocks = list(zip(edges[::2], edges[1::2], strict=False))
     owners = ((start, marked.runs[run].message) for run, (start, _) in trace.places.items())

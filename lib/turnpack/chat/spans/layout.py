@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from turnpack.chat.rendered import Turn
-from turnpack.chat.spans.lexicon import Lexicon
-from turnpack.chat.spans.marks import Messages, Trace
+from turnpack.chat.spans.lexer import Lexer
+from turnpack.chat.spans.marks import Trace
 from turnpack.chat.spans.rule import Span
+from turnpack.chat.values import Messages, Turn
 
 Edges: TypeAlias = tuple[str, ...]
 Shape: TypeAlias = tuple[str | tuple[str, Edges | None, Edges], ...]
@@ -22,8 +22,8 @@ Shape: TypeAlias = tuple[str | tuple[str, Edges | None, Edges], ...]
 _MOST_RUNS = 512
 
 
-def dissect(messages: Messages, lexicon: Lexicon, bare: bool) -> tuple[Shape, list[str]] | None:
-    """A conversation's shape and runs, if it is only text. `bare` says that nothing sought is in it."""
+def dissect(messages: Messages, lexer: Lexer, bare: bool) -> tuple[Shape, list[str]] | None:
+    """A conversation's shape and runs, if it is only text. `bare` says that nothing searched is in it."""
     shape: list[Any] = []
     runs: list[str] = []
     for message in messages:
@@ -34,8 +34,8 @@ def dissect(messages: Messages, lexicon: Lexicon, bare: bool) -> tuple[Shape, li
             shape.append(message["role"])
             runs.append(content)
             continue
-        thought = lexicon.frame(message["reasoning_content"]) if "reasoning_content" in message else None
-        said = lexicon.frame(content)
+        thought = lexer.frame(message["reasoning_content"]) if "reasoning_content" in message else None
+        said = lexer.frame(content)
         shape.append((message["role"], thought and tuple(thought[::2]), tuple(said[::2])))
         runs += (thought or [])[1::2] + said[1::2]
     return (tuple(shape), runs) if len(runs) <= _MOST_RUNS else None
@@ -61,7 +61,7 @@ class ShapeLayout:
 
     pieces: Sequence[str]
     order: Sequence[int] | None
-    turns: Sequence[tuple[int, int, int, int, int, int]]
+    turns: Sequence[tuple[int, int, int, int, tuple[Any, ...]]]
     unmet: Sequence[tuple[int, int, int, str]]
 
     @classmethod
@@ -76,19 +76,19 @@ class ShapeLayout:
         return cls(
             [trace.text[start:stop] for start, stop in itertools.pairwise(edges)],
             None if order == list(range(runs)) else order,
-            [(*position(start), *position(stop), message, flags) for start, stop, message, flags in turns],
+            [(*position(turn.start), *position(turn.stop), turn[2:]) for turn in turns],
             [(number, *position(span.unmet[0]), span.unmet[1]) for number, span in enumerate(spans) if span.unmet],
         )
 
     def fit(self, runs: Sequence[str], text: str) -> list[Turn] | None:
-        """The turns of `text`, if it is this outline with `runs` in its holes."""
+        """The turns of `text`, if it is this layout with `runs` in its holes."""
         pieces = list(self.pieces)
         pieces[1::2] = runs if self.order is None else [runs[run] for run in self.order]
         if "".join(pieces) != text:
             return None
         at = [0, *itertools.accumulate(map(len, pieces))]
-        turns = [(at[a] + i, at[b] + j, message, flags) for a, i, b, j, message, flags in self.turns]
+        turns = [tuple.__new__(Turn, (at[a] + i, at[b] + j, *rest)) for a, i, b, j, rest in self.turns]
         for number, piece, offset, prompt in self.unmet:  # a run can itself begin with what a prompt pre-fills
             if text.startswith(prompt, at[piece] + offset):
-                turns[number] = (at[piece] + offset + len(prompt), *turns[number][1:])
+                turns[number] = turns[number]._replace(start=at[piece] + offset + len(prompt))
         return turns

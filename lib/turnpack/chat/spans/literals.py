@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from turnpack.chat.spans.lexicon import Finder
-from turnpack.chat.spans.marks import Messages
+from turnpack.chat.spans.lexer import StringFinder
+from turnpack.chat.values import Messages
 
 _Group: TypeAlias = tuple[str, ...]  # a kind of place, and a token
 
@@ -27,7 +27,7 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(inner)
 
 
-class Defused(NamedTuple):
+class Escaped(NamedTuple):
     """A conversation and its rendering with those characters changed, and the places of the spellings."""
 
     messages: Messages
@@ -36,7 +36,7 @@ class Defused(NamedTuple):
     places: Sequence[tuple[int, int]] = ()
 
 
-def defuse(given: Defused, specials: Finder, render: Callable[[Messages, dict[str, Any]], str | None]) -> Defused:
+def escape(given: Escaped, specials: StringFinder, render: Callable[[Messages, dict[str, Any]], str | None]) -> Escaped:
     """`given.data` holds the variables that are the row's own text: its tools and its documents.
 
     A template may act on such text, as when it splits an answer at the end of its reasoning and writes that
@@ -45,7 +45,7 @@ def defuse(given: Defused, specials: Finder, render: Callable[[Messages, dict[st
 
     messages, data, text, _ = given
 
-    def attempt(groups: Container[_Group]) -> Defused | None:
+    def attempt(groups: Container[_Group]) -> Escaped | None:
         changed = [_changed(message, _kind(message), groups, specials) for message in messages]
         changed_data = {name: _changed(value, (name,), groups, specials) for name, value in data.items()}
         rendering = render(changed, changed_data)
@@ -54,7 +54,7 @@ def defuse(given: Defused, specials: Finder, render: Callable[[Messages, dict[st
         places = [found.span() for found in specials.pattern.finditer(text) if rendering[found.start()] != found[0][0]]
         between = itertools.pairwise([-1, *(start for start, _ in places), len(text)])
         alike = all(rendering[after + 1 : before] == text[after + 1 : before] for after, before in between)
-        return Defused(changed, changed_data, rendering, places) if alike else None
+        return Escaped(changed, changed_data, rendering, places) if alike else None
 
     groups = {
         (*kind, token)
@@ -73,7 +73,7 @@ def _kind(message: dict[str, Any]) -> _Group:
     return message["role"], *sorted(message.keys() & {"reasoning_content", "tool_calls"})
 
 
-def _changed(value: Any, kind: _Group, groups: Container[_Group], specials: Finder) -> Any:
+def _changed(value: Any, kind: _Group, groups: Container[_Group], specials: StringFinder) -> Any:
     if isinstance(value, str):
         return specials.pattern.sub(lambda m: _spoilt(m[0]) if (*kind, m[0]) in groups else m[0], value)
     if isinstance(value, dict) and not _is_image(value):

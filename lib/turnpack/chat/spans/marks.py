@@ -7,20 +7,20 @@ that a template trims or looks for. They are trusted only if taking them out giv
 import collections
 import itertools
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from turnpack.chat.spans.lexicon import Lexicon
+from turnpack.chat.spans.lexer import Lexer
+from turnpack.chat.values import Messages
 from turnpack.rows.messages.keys import RESULT
 
-Messages: TypeAlias = Sequence[dict[str, Any]]
 Kind: TypeAlias = Literal["text", "reasoning", "call"]
 
 _MOST_IN_EXCERPT = 1024
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     """A marked run of text, with what stands before and after it in its own string.
 
     Attributes:
@@ -65,11 +65,11 @@ class Trace:
 class Marked:
     """A conversation with marks around every run of its text, but for the messages in `bare`."""
 
-    def __init__(self, messages: Messages, lexicon: Lexicon, rendering: str, bare: Container[int] = ()) -> None:
-        self._lexicon = lexicon
-        self.salt = next(salt for n in itertools.count() if (salt := f"Jx{n}q") not in rendering)
-        self._pattern = re.compile(rf"{self.salt}(\d+)([az])")
-        self.runs: list[Run] = []
+    def __init__(self, messages: Messages, lexer: Lexer, rendering: str, bare: Container[int] = ()) -> None:
+        self._lexer = lexer
+        self.prefix = next(prefix for n in itertools.count() if (prefix := f"Jx{n}q") not in rendering)
+        self._pattern = re.compile(rf"{self.prefix}(\d+)([az])")
+        self.runs: list[TextRun] = []
         self.messages = [m if index in bare else self._message(index, m) for index, m in enumerate(messages)]
 
     def filled(self, index: int) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Marked:
         message = self.messages[index]
         if not isinstance(content := message["content"], str) or len(content) <= _MOST_IN_EXCERPT:
             return message
-        run = re.compile(rf"({self.salt}\d+a)(.*?)(?={self.salt})", re.DOTALL)
+        run = re.compile(rf"({self.prefix}\d+a)(.*?)(?={self.prefix})", re.DOTALL)
         return message | {"content": run.sub(lambda found: found[1] + found[2][:_MOST_IN_EXCERPT], content)}
 
     def read(self, rendering: str) -> Trace:
@@ -135,14 +135,14 @@ class Marked:
 
     def _text(self, text: str, index: int, kind: Kind, is_answer: bool = False, part: int = 0) -> str:
         """In an answer's content, text that is followed by something the template looks for may be reasoning."""
-        pieces = self._lexicon.frame(text)
+        pieces = self._lexer.frame(text)
         for position in range(1, len(pieces), 2):
             lead, run, tail = pieces[position - 1 : position + 2]
             inline = is_answer and bool(tail.strip())
-            tagged = inline and self._lexicon.tag.match(run) is not None
+            tagged = inline and self._lexer.tag.match(run) is not None
             pieces[position] = self._wrap(len(self.runs), run)
-            self.runs.append(Run(index, "reasoning" if inline else kind, lead.strip(), tail, inline, tagged, part))
+            self.runs.append(TextRun(index, "reasoning" if inline else kind, lead.strip(), tail, inline, tagged, part))
         return "".join(pieces)
 
     def _wrap(self, number: int, text: str) -> str:
-        return f"{self.salt}{number}a{text}{self.salt}{number}z"
+        return f"{self.prefix}{number}a{text}{self.prefix}{number}z"

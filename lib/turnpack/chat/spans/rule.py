@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 from turnpack.chat.spans.delimiters import TurnDelimiters, closing, space_at
 from turnpack.chat.spans.dropped import dropped
 from turnpack.chat.spans.excerpts import Excerpts
-from turnpack.chat.spans.lexicon import Lexicon
+from turnpack.chat.spans.lexer import Lexer
 from turnpack.chat.spans.marks import Trace
 from turnpack.errors import TemplateError
 
@@ -31,7 +31,7 @@ class Span(NamedTuple):
     unmet: Unmet = None
 
 
-class _Stretch(NamedTuple):
+class _RunGroup(NamedTuple):
     """Runs of one message with no other's between them. An empty answer has none.
 
     Attributes:
@@ -45,26 +45,26 @@ class _Stretch(NamedTuple):
     bound: int
 
 
-def answer_spans(excerpts: Excerpts, trace: Trace, delimiters: TurnDelimiters, lexicon: Lexicon) -> list[Span]:
+def answer_spans(excerpts: Excerpts, trace: Trace, delimiters: TurnDelimiters, lexer: Lexer) -> list[Span]:
     """In the order of the text."""
     messages = excerpts.marked.messages
-    answers = [stretch for stretch in _stretches(excerpts, trace) if messages[stretch.message]["role"] == "assistant"]
+    answers = [group for group in _run_groups(excerpts, trace) if messages[group.message]["role"] == "assistant"]
     if len(answers) > 2:
-        last, whole = answers[-1], Excerpts(excerpts.marked, excerpts.show, short=False)
+        last, whole = answers[-1], Excerpts(excerpts.marked, excerpts.render, short=False)
         if excerpts.prompt(last.message, last.anchor) != whole.prompt(last.message, last.anchor):
             excerpts = whole
 
     shown = {excerpts.marked.runs[run].message for run in trace.places}
-    rule, finals = _Rule(excerpts, trace, delimiters, lexicon, shown), {stretch.message: stretch for stretch in answers}
+    rule, finals = _Rule(excerpts, trace, delimiters, lexer, shown), {group.message: group for group in answers}
     spans: list[Span] = []
-    for stretch in answers:
-        start, unmet = rule.start(stretch, floor=spans[-1].stop if spans else 0)
-        stop, stopped = rule.stop(stretch, start, final=finals[stretch.message] is stretch)
-        spans.append(Span(start, stop, stretch.message, stopped, unmet))
+    for group in answers:
+        start, unmet = rule.start(group, floor=spans[-1].stop if spans else 0)
+        stop, stopped = rule.stop(group, start, final=finals[group.message] is group)
+        spans.append(Span(start, stop, group.message, stopped, unmet))
     return spans
 
 
-def _stretches(excerpts: Excerpts, trace: Trace) -> list[_Stretch]:
+def _run_groups(excerpts: Excerpts, trace: Trace) -> list[_RunGroup]:
     runs, in_order = excerpts.marked.runs, sorted(trace.places, key=trace.places.__getitem__)
     groups = [(message, list(own)) for message, own in itertools.groupby(in_order, lambda run: runs[run].message)]
     bounds = [
@@ -72,13 +72,13 @@ def _stretches(excerpts: Excerpts, trace: Trace) -> list[_Stretch]:
         len(trace.text),
     ]
     empty = sorted(set(excerpts.answers) - {message for message, _ in groups}, reverse=True)
-    stretches, anchor = [], None
+    placed, anchor = [], None
     for number, (message, own) in enumerate(groups):
         while empty and empty[-1] < message:
-            stretches.append(_Stretch(empty.pop(), (), anchor, bounds[number]))
-        stretches.append(_Stretch(message, own, anchor, bounds[number + 1]))
+            placed.append(_RunGroup(empty.pop(), (), anchor, bounds[number]))
+        placed.append(_RunGroup(message, own, anchor, bounds[number + 1]))
         anchor = own[-1]
-    return stretches + [_Stretch(message, (), anchor, bounds[-1]) for message in reversed(empty)]
+    return placed + [_RunGroup(message, (), anchor, bounds[-1]) for message in reversed(empty)]
 
 
 @dataclass(frozen=True)
@@ -88,101 +88,99 @@ class _Rule:
     excerpts: Excerpts
     trace: Trace
     delimiters: TurnDelimiters
-    lexicon: Lexicon
+    lexer: Lexer
     shown: set[int]
 
-    def start(self, stretch: _Stretch, floor: int) -> tuple[int, Unmet]:
+    def start(self, group: _RunGroup, floor: int) -> tuple[int, Unmet]:
         """Where the prompt ends or, past any boilerplate, where the text departs from it. Not before `floor`."""
-        text, delimiters, at = self.trace.text, self.delimiters, self._end_of(stretch.anchor)
-        own = self.trace.places[stretch.runs[0]][0] if stretch.runs else stretch.bound
-        prompt = self.excerpts.prompt(stretch.message, stretch.anchor)
+        text, delimiters, at = self.trace.text, self.delimiters, self._end_of(group.anchor)
+        own = self.trace.places[group.runs[0]][0] if group.runs else group.bound
+        prompt = self.excerpts.prompt(group.message, group.anchor)
         if prompt is None:
-            prompt = self._prompt_by_header(stretch, text[at:own])
+            prompt = self._prompt_by_header(group, text[at:own])
         if text.startswith(prompt, at) and at + len(prompt) >= floor:
             return at + len(prompt), None
 
-        met = self.lexicon.shared(text[at:own], prompt)
-        start, space = max(at + met, floor), space_at(prompt, self.lexicon.shared(prompt, text[at:own]))
+        met = self.lexer.shared(text[at:own], prompt)
+        start, space = max(at + met, floor), space_at(prompt, self.lexer.shared(prompt, text[at:own]))
         if floor > at and start == floor:  # it goes on from the answer before, so what joins them is sampled too
             space = ""
-        if not stretch.runs:  # only what closes it says where an empty answer is
-            opening = next((piece[0] for piece in self.lexicon.pieces(delimiters.header)), "")
+        if not group.runs:  # only what closes it says where an empty answer is
+            opening = next((piece[0] for piece in self.lexer.pieces(delimiters.header)), "")
             if at > floor and opening not in text[at : at + met]:
-                raise _uncertain(stretch.message, "it is empty, and the text before it is not its prompt")
+                raise _uncertain(group.message, "it is empty, and the text before it is not its prompt")
             closers = (text.find(closer, start, own) for closer in (delimiters.closer, delimiters.stop) if closer)
             own = next((found for found in closers if found >= 0), own)
-        for piece in self.lexicon.pieces(text, start, own):
+        for piece in self.lexer.pieces(text, start, own):
             if piece[0] not in delimiters.boilerplate:
                 break
             start, space = piece.end(), delimiters.boilerplate[piece[0]]
         return start + len(os.path.commonprefix([text[start:own][: len(space)], space])), (at, prompt)
 
-    def stop(self, stretch: _Stretch, start: int, final: bool) -> tuple[int, bool]:
+    def stop(self, group: _RunGroup, start: int, final: bool) -> tuple[int, bool]:
         """Where the stop token ends, and whether there is one."""
-        delimiters, message = self.delimiters, self.excerpts.marked.messages[stretch.message]
-        if stretch.runs:
-            last = self.excerpts.marked.runs[stretch.runs[-1]]
-            at, gap, tail, kind = self._end_of(stretch.runs[-1]), self._gap(stretch), last.tail, last.kind
+        delimiters, message = self.delimiters, self.excerpts.marked.messages[group.message]
+        if group.runs:
+            last = self.excerpts.marked.runs[group.runs[-1]]
+            at, gap, tail, kind = self._end_of(group.runs[-1]), self._gap(group), last.tail, last.kind
         else:
             tail, kind = message["content"] if isinstance(message["content"], str) else "", "text"
-            at, gap = start, self.trace.text[start : stretch.bound]
+            at, gap = start, self.trace.text[start : group.bound]
         own = own_end(gap, tail)
         found = gap.find(delimiters.stop, own) if delimiters.stop else -1
-        if found >= 0 and stretch.runs and kind != "reasoning":
+        if found >= 0 and group.runs and kind != "reasoning":
             return at + found + len(delimiters.stop), True
 
-        ending = self._ending(stretch, start, final)
+        ending = self._ending(group, start, final)
         whole = ending.removesuffix(delimiters.trailer).rstrip()
         if kind == "reasoning" and whole and gap.startswith(whole) and not delimiters.open_ended:
             return at + len(whole), True  # the first stop token may close only the reasoning
         if found >= 0:
             return at + found + len(delimiters.stop), True
-        closed = max(len(closing(gap, ending, delimiters.opener, self.lexicon)), own)
+        closed = max(len(closing(gap, ending, delimiters.opener, self.lexer)), own)
         if not delimiters.open_ended:
             return at + closed, closed > own
-        following = self.lexicon.tag.match(gap, closed + len(space_at(gap, closed)))
+        following = self.lexer.tag.match(gap, closed + len(space_at(gap, closed)))
         return (at + following.end(), True) if following else (at + closed, False)
 
-    def _gap(self, stretch: _Stretch) -> str:
-        """What stands between a stretch's last run and the next message's text."""
-        marked, index, run = self.excerpts.marked, stretch.message, stretch.runs[-1]
-        gap = self.trace.text[self._end_of(run) : stretch.bound]
+    def _gap(self, group: _RunGroup) -> str:
+        """What stands between a group's last run and the next message's text."""
+        marked, index, run = self.excerpts.marked, group.message, group.runs[-1]
+        gap = self.trace.text[self._end_of(run) : group.bound]
         if index + 1 == len(marked.messages) or index + 1 in self.shown:
             return gap
         # The next message has no text to bound this one, so see what stands before it when it has.
         filled = [*self.excerpts.before(index), marked.messages[index], marked.filled(index + 1)]
         bounded = self.excerpts.after(filled, run)
-        return gap if bounded is None else gap[: self.lexicon.shared(gap, bounded)]
+        return gap if bounded is None else gap[: self.lexer.shared(gap, bounded)]
 
-    def _ending(self, stretch: _Stretch, start: int, final: bool) -> str:
-        """What follows a stretch's last run, or an empty answer's start, when the conversation ends there."""
-        index, message = stretch.message, self.excerpts.marked.messages[stretch.message]
-        if stretch.runs:
+    def _ending(self, group: _RunGroup, start: int, final: bool) -> str:
+        """What follows a group's last run, or an empty answer's start, when the conversation ends there."""
+        index, message = group.message, self.excerpts.marked.messages[group.message]
+        if group.runs:
             said = [*self.excerpts.before(index), message if final else message | {"content": ""}]
-            ending = self.excerpts.after(said, stretch.runs[-1])
+            ending = self.excerpts.after(said, group.runs[-1])
             if ending is None and "tool_calls" in message:
                 raise _uncertain(index, "the template cannot end on it, and no stop token follows its call")
             return ending or ""
         before = (
-            self.excerpts.marked.messages[:index]
-            if stretch.anchor is None
-            else self.excerpts.before(index, stretch.anchor)
+            self.excerpts.marked.messages[:index] if group.anchor is None else self.excerpts.before(index, group.anchor)
         )
-        ending = self.excerpts.after([*before, message], stretch.anchor)
-        if ending is None or ending == self.excerpts.after(before, stretch.anchor):
+        ending = self.excerpts.after([*before, message], group.anchor)
+        if ending is None or ending == self.excerpts.after(before, group.anchor):
             raise dropped(self.excerpts.marked.messages, index, "text")
-        return ending[self.lexicon.shared(ending, self.trace.text[self._end_of(stretch.anchor) : start]) :]
+        return ending[self.lexer.shared(ending, self.trace.text[self._end_of(group.anchor) : start]) :]
 
-    def _prompt_by_header(self, stretch: _Stretch, gap: str) -> str:
+    def _prompt_by_header(self, group: _RunGroup, gap: str) -> str:
         """For an answer that no server could ask for, such as one that opens the conversation."""
         header = self.delimiters.header
-        if stretch.runs:
-            for piece in reversed(list(self.lexicon.pieces(header))):
+        if group.runs:
+            for piece in reversed(list(self.lexer.pieces(header))):
                 if (at := gap.rfind(header[: piece.end()])) >= 0:
                     return gap[:at] + header
-            if self.excerpts.marked.runs[stretch.runs[0]].kind == "text":
+            if self.excerpts.marked.runs[group.runs[0]].kind == "text":
                 return gap
-        raise _uncertain(stretch.message, "the template builds no prompt from the messages before it")
+        raise _uncertain(group.message, "the template builds no prompt from the messages before it")
 
     def _end_of(self, run: int | None) -> int:
         return 0 if run is None else self.trace.places[run][1]

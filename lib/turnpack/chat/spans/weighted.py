@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from turnpack.chat.rendered import Scale
 from turnpack.chat.spans.marks import Marked, Trace
 from turnpack.chat.spans.rule import own_end, text_start
+from turnpack.chat.values import WeightedPart
 from turnpack.errors import TemplateError
 from turnpack.rows.messages.keys import RESULT
 
@@ -35,7 +35,7 @@ def has_weighted_parts(message: Mapping[str, Any]) -> bool:
     return type(message["content"]) is list and any(part.get("weight", 1) != 1 for part in message["content"])
 
 
-def part_scales(marked: Marked, trace: Trace) -> list[Scale]:
+def weighted_parts(marked: Marked, trace: Trace) -> list[WeightedPart]:
     """In such an order that a token takes the greatest weight among the parts whose visible text it holds."""
     if not (weighted := [index for index, message in enumerate(marked.messages) if has_weighted_parts(message)]):
         return []
@@ -50,9 +50,9 @@ def part_scales(marked: Marked, trace: Trace) -> list[Scale]:
         extents = _part_extents(marked, trace, index, [runs[index, number] for number in range(len(parts))])
         for number, (start, stop) in extents.items():
             text, weight = trace.text[start:stop], parts[number].get("weight", 1.0)
-            whole.append((start, stop, weight))
-            visible.append((stop - len(text.lstrip()), start + len(text.rstrip()), weight))
-    return [scale for scales in (whole, visible) for scale in sorted(scales, key=lambda s: s[2]) if scale[0] < scale[1]]
+            whole.append(WeightedPart(start, stop, weight))
+            visible.append(WeightedPart(stop - len(text.lstrip()), start + len(text.rstrip()), weight))
+    return [p for found in (whole, visible) for p in sorted(found, key=lambda part: part.weight) if p.start < p.stop]
 
 
 def _part_extents(marked: Marked, trace: Trace, index: int, runs: Sequence[Sequence[int]]) -> dict[int, Extent]:

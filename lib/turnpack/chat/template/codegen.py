@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
 
-from turnpack.chat.template.growth import GROWING
+from turnpack.chat.template.result_size import GROWING
 
 _LOOP = frozenset({"first", "last", "index", "index0", "length"})
 _NEVER_GROW = frozenset({"trim", "length", "default", "first", "last"})
@@ -24,19 +24,19 @@ _METHODS = {
 }
 
 
-class Generator(CodeGenerator):
+class InliningGenerator(CodeGenerator):
     _printed: nodes.Node | None = None  # its size is counted where it is written out
 
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
         super().visit_Template(node, frame)
-        self.writeline("from turnpack.chat.template.fast import Buffer, Loop, loop_over as LoopContext")
+        self.writeline("from turnpack.chat.template.inlining_sandbox import Buffer, Loop, loop_over as LoopContext")
         self.writeline("from turnpack.chat.template.runtime import Namespace as Values")
 
     def enter_frame(self, frame: Frame) -> None:
         super().enter_frame(frame)
         if not frame.rootlevel:
-            self.writeline("context.fuel -= 1")
-            self.writeline("if context.fuel < 0: context.refuel()")
+            self.writeline("context.steps_until_check -= 1")
+            self.writeline("if context.steps_until_check < 0: context.check_time()")
 
     def buffer(self, frame: Frame) -> None:
         frame.buffer = self.temporary_identifier()

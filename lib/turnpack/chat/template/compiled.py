@@ -6,10 +6,10 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
+from turnpack.chat.template.portable_sandbox import PortableSandbox
 from turnpack.chat.template.runtime import SIZE, Budget
 from turnpack.chat.template.sandbox import BLOCK_MARKS as BLOCK_MARKS
 from turnpack.chat.template.sandbox import Sandbox
-from turnpack.chat.template.stock import StockSandbox
 from turnpack.errors import RUNAWAY, TemplateError
 
 REFUSED = "refused by the template"
@@ -32,10 +32,10 @@ _SMALL_CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistan
 
 def _sandbox() -> Sandbox:
     if not vars(jinja2).get("__version__", "").startswith("3.1."):
-        return StockSandbox()
-    from turnpack.chat.template.fast import FastSandbox  # another Jinja may lack what this imports
+        return PortableSandbox()
+    from turnpack.chat.template.inlining_sandbox import InliningSandbox  # another Jinja may lack what this imports
 
-    return FastSandbox()
+    return InliningSandbox()
 
 
 class Template:
@@ -73,7 +73,7 @@ class Template:
         """Whether it has `{% generation %}` blocks."""
         return self._tree.find(nodes.ExtensionAttribute) is not None
 
-    def sought(self) -> set[str]:
+    def searched(self) -> set[str]:
         """The strings that it may look for in a message's text, such as the end of inline reasoning."""
         return {text for text, at_an_end in self._compared() if _is_marker(text, at_an_end)}
 

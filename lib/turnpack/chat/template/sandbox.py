@@ -9,7 +9,7 @@ from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from turnpack.chat.template import growth
+from turnpack.chat.template import result_size
 from turnpack.chat.template.runtime import GLOBALS, SIZE, Budget, tojson
 
 BLOCK_MARKS = "__block_marks__"
@@ -53,18 +53,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator != "%" or type(left) is not int:
-            self.check_size(context, growth.of_operator(operator, left, right))
+            self.check_size(context, result_size.of_operator(operator, left, right))
         return self.binop_table[operator](left, right)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
-        if not isinstance(owner, str) or function.__name__ not in growth.GROWING:
+        if not isinstance(owner, str) or function.__name__ not in result_size.GROWING:
             return super().call(context, function, *args, **kwargs)
-        self.check_size(context, growth.of_method(function.__name__, (owner, *args), kwargs))
+        self.check_size(context, result_size.of_method(function.__name__, (owner, *args), kwargs))
         return self.sized(context, super().call(context, function, *args, **kwargs))
 
     def growing_filter(self, context: Any, value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        self.check_size(context, growth.of_filter(name, (value, *args), kwargs))
+        self.check_size(context, result_size.of_filter(name, (value, *args), kwargs))
         return self.sized(context, self.call_filter(name, value, args, kwargs, context))
 
     def sized(self, context: Any, value: Any) -> Any:

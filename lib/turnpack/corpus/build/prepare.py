@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from turnpack.chat.cut import Overlong
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.history import History
-from turnpack.chat.mask import TrainOn
+from turnpack.chat.masking.cut import Overlong
+from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.tokenize import reference_only
 from turnpack.chat.tokenizer.encoder import BackendMismatchError
 from turnpack.corpus.build.folder import prepare_folder

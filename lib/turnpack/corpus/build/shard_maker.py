@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, get_args
 
-from turnpack.chat.cut import Overlong
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.history import History, render_history
-from turnpack.chat.mask import TrainOn
-from turnpack.chat.rendered import Rendered
+from turnpack.chat.masking.cut import Overlong
+from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.tokenize import tokenize
 from turnpack.chat.transforms import require_format
+from turnpack.chat.values import Rendered
 from turnpack.corpus.build.ledger import Ledger
 from turnpack.corpus.build.piece_maker import Source, make_piece
 from turnpack.corpus.build.row_key import row_key

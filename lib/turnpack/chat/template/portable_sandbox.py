@@ -7,7 +7,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
-from turnpack.chat.template.growth import GROWING
+from turnpack.chat.template.result_size import GROWING
 from turnpack.chat.template.runtime import Budget
 from turnpack.chat.template.sandbox import Program, Sandbox
 
@@ -27,7 +27,7 @@ class _CountingBudget(Budget):
         self.check_size(self._written // 16)  # text is counted again in each macro that it passes through
 
 
-class StockSandbox(Sandbox):
+class PortableSandbox(Sandbox):
     def __init__(self) -> None:
         super().__init__(finalize=_counted)
         self.filters[_CHECKED] = jinja2.pass_context(lambda context, value: self._checked(context, value))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from turnpack.chat.spans.marks import Messages
+from turnpack.chat.values import Messages
 
 Place: TypeAlias = tuple[int, int]
 """A call's message, and its number among that message's calls."""

@@ -1,6 +1,6 @@
 import pytest
 
-from turnpack.chat.spans.reads import variables_read
+from turnpack.chat.template.free_variables import variables_read
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 _TAG_SHAPE = r"<[^\s<>]{1,40}>|\[/?[A-Z_]{3,30}\]"
 
 
-class Finder:
+class StringFinder:
     """Finds any of some strings, the longest first, and is quick on text that has none."""
 
     def __init__(self, strings: Iterable[str]) -> None:
@@ -26,7 +26,7 @@ class Finder:
         return False
 
 
-class Lexicon:
+class Lexer:
     """Splits text for one template and tokenizer.
 
     A *tag* is an added token that the template writes, or anything shaped like one. A *piece* is a tag, a
@@ -34,11 +34,11 @@ class Lexicon:
     and `<|assistant|>` share nothing, though they begin alike.
     """
 
-    def __init__(self, tags: Collection[str], sought: Collection[str]) -> None:
-        tag = f"{Finder(tags).pattern.pattern}|{_TAG_SHAPE}"
+    def __init__(self, tags: Collection[str], searched: Collection[str]) -> None:
+        tag = f"{StringFinder(tags).pattern.pattern}|{_TAG_SHAPE}"
         self.tag = re.compile(tag)
         self._piece = re.compile(rf"{tag}|\w+|\S")
-        self.sought = Finder(sought)
+        self.searched = StringFinder(searched)
 
     def pieces(self, text: str, start: int = 0, stop: int | None = None) -> Iterator[re.Match[str]]:
         return self._piece.finditer(text, start, len(text) if stop is None else stop)
@@ -58,7 +58,7 @@ class Lexicon:
         That is white space at either end, and the strings that it looks for with the white space beside them.
         """
         parts = [""]
-        for position, chunk in enumerate(self.sought.pattern.split(text) if self.sought.found_in(text) else [text]):
+        for position, chunk in enumerate(self.searched.pattern.split(text) if self.searched.found_in(text) else [text]):
             if position % 2 or not (run := chunk.strip()):
                 parts[-1] += chunk
             else:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from turnpack.chat.spans.marks import Messages
 from turnpack.chat.template.compiled import REFUSED
+from turnpack.chat.values import Messages
 from turnpack.errors import TemplateError
 from turnpack.rows.messages.keys import RESULT
 
@@ -39,7 +39,7 @@ _GARBLED = re.compile(r"""\\"needle\\"|\{'needle': '|None""")  # encoded twice, 
 
 
 @dataclass(frozen=True)
-class Spelling:
+class Style:
     parts: Literal["as given", "always", "never"] = "as given"
     arguments_as_text: bool = False
     omit_empty: bool = False  # beside calls. This is how transformers hands a null on to a template.
@@ -93,7 +93,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
-class Needs(NamedTuple):
+class Features(NamedTuple):
     """What a conversation has that may bear on its spelling."""
 
     system: bool = False
@@ -105,7 +105,7 @@ class Needs(NamedTuple):
     several_turns: bool = True
 
     @classmethod
-    def of(cls, messages: Messages) -> "Needs":
+    def of(cls, messages: Messages) -> "Features":
         roles = [message["role"] for message in messages]
         listed = [message for message in messages if not isinstance(_unweighted(message["content"]), str)]
         return cls(
@@ -119,7 +119,7 @@ class Needs(NamedTuple):
         )
 
 
-def probe(needs: Needs) -> list[dict[str, Any]]:
+def probe(needs: Features) -> list[dict[str, Any]]:
     """A small conversation with these needs, in words that no template has: Kv, a letter and a number."""
     numbers = itertools.count()
 
@@ -144,12 +144,12 @@ def probe(needs: Needs) -> list[dict[str, Any]]:
     return messages + [say("assistant")] + [say("tool"), say("assistant")] * needs.results
 
 
-def best_spelling(render: Callable[[Messages], str], needs: Needs, stop: str) -> Spelling:
+def best_style(render: Callable[[Messages], str], needs: Features, stop: str) -> Style:
     """The first spelling that loses least, garbles least, shows most reasoning and closes most turns."""
     messages = probe(needs)
     words = set(re.findall(r"Kvt\d+", json.dumps(messages)))
 
-    def faults(spelling: Spelling) -> tuple[float, ...]:
+    def faults(spelling: Style) -> tuple[float, ...]:
         try:
             text = render(spelling(messages))
         except TemplateError as error:
@@ -170,7 +170,7 @@ def best_spelling(render: Callable[[Messages], str], needs: Needs, stop: str) ->
     parts += ["never"] * (bool(needs.roles_with_parts) and not needs.images)
     either = (False, True) if needs.calls else (False,)
     fields = _REASONING_FIELDS if needs.reasoning else _REASONING_FIELDS[:1]
-    usual = list(itertools.starmap(Spelling, itertools.product(parts, either, either, fields)))
+    usual = list(itertools.starmap(Style, itertools.product(parts, either, either, fields)))
     if faults(best := min(usual, key=faults)) != _REFUSAL:
         return best
     return min([best, *(dataclasses.replace(spelling, blank_reasoning=True) for spelling in usual)], key=faults)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from turnpack.chat.spans.marks import Messages
-from turnpack.chat.spans.spelling import Needs, probe
+from turnpack.chat.spelling.style import Features, probe
+from turnpack.chat.values import Messages
 from turnpack.rows.messages.keys import RESULT
 
 _OBJECT = {"Kvk": "Kvv"}
@@ -15,7 +15,7 @@ _SAMPLES: dict[type, Any] = {dict: _OBJECT, list: [_OBJECT, "Kvw"]}
 def takes_objects(kind: type, render: Callable[[Messages], str | None]) -> bool:
     """Whether the template writes a result of this kind whole, in its own way and not as Python prints it."""
     sample = _SAMPLES[kind]
-    messages = probe(Needs(calls=True, results=True))
+    messages = probe(Features(calls=True, results=True))
     as_text, as_object = (
         render([message | fields if message["role"] == "tool" else message for message in messages])
         for fields in ({"content": json.dumps(sample)}, {RESULT: sample})

@@ -10,15 +10,15 @@ from jinja2.nodes import EvalContext
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.utils import missing
 
-from turnpack.chat.template.codegen import Generator
+from turnpack.chat.template.codegen import InliningGenerator
 from turnpack.chat.template.runtime import GLOBALS, SIZE, Budget
 from turnpack.chat.template.sandbox import Program, Sandbox
 
 _CHECK_EVERY = 64
 
 
-class FastSandbox(Sandbox):
-    code_generator_class = Generator
+class InliningSandbox(Sandbox):
+    code_generator_class = InliningGenerator
 
     def __init__(self) -> None:
         super().__init__()
@@ -27,9 +27,9 @@ class FastSandbox(Sandbox):
     def program(self, source: str) -> Program:
         template = self.from_string(source)
         render, blocks = template.root_render_func, template.blocks
-        return lambda variables: render(Run(self, variables, blocks))
+        return lambda variables: render(RenderContext(self, variables, blocks))
 
-    def budget(self, context: "Run") -> Budget:
+    def budget(self, context: "RenderContext") -> Budget:
         return context.budget
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,14 +39,14 @@ class FastSandbox(Sandbox):
         kwargs.pop("_block_vars", None)
         return function(context.eval_ctx, *args, **kwargs) if type(function) is Macro else function(*args, **kwargs)
 
-    def method(self, context: "Run", owner: Any, name: str) -> Callable[..., Any]:
+    def method(self, context: "RenderContext", owner: Any, name: str) -> Callable[..., Any]:
         return functools.partial(self.call, context, self.getattr(owner, name))
 
 
-class Run(Context):
-    """One render's variables. The generated code burns `fuel` in loops and macros, and shows `sized` what it builds."""
+class RenderContext(Context):
+    """One render's variables. The generated code counts its steps down here, and passes what it builds to `sized`."""
 
-    fuel = 16 * _CHECK_EVERY
+    steps_until_check = 16 * _CHECK_EVERY
     name = None
 
     def __init__(self, environment: jinja2.Environment, parent: dict[str, Any], blocks: Any) -> None:
@@ -62,16 +62,16 @@ class Run(Context):
     def budget(self) -> Budget:
         return Budget(self.parent)
 
-    def derived(self, locals: dict[str, Any] | None = None) -> "Run":
+    def derived(self, locals: dict[str, Any] | None = None) -> "RenderContext":
         """The variables of a scoped block, on the same budget."""
-        self.refuel()
+        self.check_time()
         scoped = copy.copy(self)
         scoped.eval_ctx, scoped.vars = self.eval_ctx, {}
         scoped.parent = self.get_all() | {name: value for name, value in (locals or {}).items() if value is not missing}
         return scoped
 
-    def refuel(self) -> None:
-        self.fuel = _CHECK_EVERY
+    def check_time(self) -> None:
+        self.steps_until_check = _CHECK_EVERY
         self.budget.check_time()
 
     def sized(self, value: Any) -> Any:
@@ -111,7 +111,7 @@ def loop_over(iterable: Any, *rest: Any) -> LoopContext:
 class Buffer(list[str]):
     """The output of a macro or a block."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RenderContext) -> None:
         self.run, self.size = run, 0
 
     def append(self, piece: str) -> None:

@@ -1,0 +1,97 @@
+"""The one way from tokens to Examples: mask all of them at once, then cut or drop the few that need it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from turnpack.chat.masking.cut import TOO_LONG, Overlong, cut
+from turnpack.chat.masking.masked import Masked
+from turnpack.chat.masking.weights import TrainOn, mask, trained_turns
+from turnpack.chat.values import Tokenized
+from turnpack.errors import DataError
+from turnpack.notes import Note
+from turnpack.values import Example
+
+REASONING_NOT_SHOWN = Note("reasoning not shown", "The template leaves out the reasoning of a trained answer.")
+_NO_STOP = Note(
+    "answer without a stop token",
+    "The template writes no stop token after a trained answer, so the model does not learn to stop there.",
+)
+_CALL_BEFORE_TOOLS = Note(
+    "call before its tools are declared",
+    "The template declares the tools only after a trained call, so the model learns to call what it has not "
+    "seen. prepare() splits such a conversation, unless history='as_rendered' or train_on='all'.",
+)
+
+
+class Outcome(NamedTuple):
+    """What became of some renderings. Faults and notes come with the number of their rendering.
+
+    Attributes:
+        examples: Each has something to train, and is within the limit.
+        faults: Why a rendering was dropped or lost trained tokens, in the order of the renderings.
+        notes: What there is to know about the answers that are trained.
+    """
+
+    examples: Masked
+    faults: Sequence[tuple[int, DataError]]
+    notes: Sequence[tuple[int, Note]]
+
+    def only_example(self) -> Example:
+        """The Example of a single rendering, or else its fault is raised."""
+        if self.faults:
+            raise self.faults[0][1]
+        return self.examples.example(0)
+
+
+def make_examples(
+    tokenized: Tokenized, train_on: TrainOn, max_len: int | None = None, overlong: Overlong = "turns"
+) -> Outcome:
+    """Raises nothing for a bad row: the caller decides what a fault means."""
+    masked = mask(tokenized, train_on)
+    replacements: dict[int, list[Example]] = {}
+    faults = []
+    for number in _untrained_or_long(masked, max_len):
+        replacements[number], fault = _fitted(masked.example(number), max_len or 0, overlong)
+        if fault:
+            faults.append((number, fault.at(masked.attached[number].origin)))
+    masked = masked.replaced(replacements)
+    return Outcome(masked, faults, list(_turn_notes(tokenized, train_on, masked)))
+
+
+def _untrained_or_long(masked: Masked, max_len: int | None) -> list[int]:
+    lengths = masked.lengths
+    is_trained = np.logical_or.reduceat(np.append(masked.weights != 0, False), masked.offsets[:-1]) & (lengths > 0)
+    return np.flatnonzero(~is_trained | (lengths > (max_len or np.inf))).tolist()
+
+
+def _fitted(example: Example, max_len: int, overlong: Overlong) -> tuple[list[Example], DataError | None]:
+    """What is kept of such an example, and the fault to count if any trained token is lost."""
+    if not example.weights.any():
+        text = "The row has nothing to train on. Give it an answer with a weight above 0, or change train_on."
+        return [], DataError(text, reason="nothing to train")
+    try:
+        shorter = cut(example, max_len, overlong)
+    except DataError as error:
+        return [], error
+    if example.weights[len(shorter) :].any():
+        return [shorter], DataError(f"Cut from {len(example):,} tokens to {len(shorter):,}.", reason=TOO_LONG)
+    return [shorter], None
+
+
+def _turn_notes(tokenized: Tokenized, train_on: TrainOn, kept: Masked) -> Iterator[tuple[int, Note]]:
+    """The notes on trained answers, but for those that begin past a cut."""
+    turns = tokenized.turns
+    noted = {
+        REASONING_NOT_SHOWN: turns.loses_reasoning,
+        _NO_STOP: turns.lacks_stop,
+        _CALL_BEFORE_TOOLS: turns.precedes_tools,
+    }
+    if not any(applies.any() for applies in noted.values()):
+        return
+    kept_lengths = np.bincount(np.array(kept.sources, np.int64), kept.lengths, len(tokenized.attached))
+    is_kept = turns.start - tokenized.offsets[turns.owner] < kept_lengths[turns.owner]
+    trained = trained_turns(turns, train_on) & is_kept
+    for note, applies in noted.items():
+        yield from ((number, note) for number in turns.owner[trained & applies].tolist())

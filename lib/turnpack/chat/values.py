@@ -1,0 +1,117 @@
+"""The values between Render and Mask. They are opaque to users, so that they can change."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnpack.notes import Note
+from turnpack.values import Floats, Ints, Media, Origin
+
+Messages: TypeAlias = Sequence[dict[str, Any]]
+
+Variables: TypeAlias = Mapping[str, Any]
+"""What a row gives the template beside its messages: `tools`, `documents` and its `chat_template_kwargs`."""
+
+RenderMessages: TypeAlias = Callable[[Messages, bool], str]
+"""Renders messages with one template and its variables. The flag is `add_generation_prompt`."""
+
+
+class Turn(NamedTuple):
+    """The characters `start:stop` of a rendering, which belong to the message with the number `message`.
+
+    Attributes:
+        is_answer: The model would have sampled them. If not, they are the text of another role's message, which
+            is located only because it has a weight of its own.
+        follows_last_user: No user message comes after it.
+        loses_reasoning: The template leaves out some of its reasoning.
+        regains_reasoning: The template would show more of that if the conversation ended with this answer.
+        lacks_stop: No stop token ends it.
+        precedes_tools: It calls tools that the text declares only after it.
+    """
+
+    start: int
+    stop: int
+    message: int
+    is_answer: bool = True
+    follows_last_user: bool = False
+    loses_reasoning: bool = False
+    regains_reasoning: bool = False
+    lacks_stop: bool = False
+    precedes_tools: bool = False
+
+
+class WeightedPart(NamedTuple):
+    """The characters `start:stop` are a part of a message, and the weights of its tokens are multiplied by `weight`."""
+
+    start: int
+    stop: int
+    weight: float
+
+
+class Attached(NamedTuple):
+    """The keyword fields of an Example that travel with its text. Each has the name that it has in `Example`."""
+
+    origin: Origin | None = None
+    media: Media | None = None
+
+
+class Rendered(NamedTuple):
+    """A conversation as text, with positions in characters.
+
+    Attributes:
+        turns: In the order of the text.
+        weights: Each message's weight, unless all are 1.
+        literals: The start and stop of each special token's spelling that came from a message, and stays text.
+        add_bos: The tokenizer's BOS goes before the text.
+        notes: What there is to know about this rendering, whichever of its turns are trained.
+        parts: The parts of messages that have weights. A token takes the last of these that it touches.
+    """
+
+    text: str
+    turns: Sequence[Turn]
+    weights: Sequence[float] | None = None
+    literals: Sequence[tuple[int, int]] = ()
+    add_bos: bool = False
+    notes: Sequence[Note] = ()
+    parts: Sequence[WeightedPart] = ()
+    attached: Attached = Attached()
+
+
+class TurnTable(NamedTuple):
+    """The turns of many conversations, with an array for each field. `Turn` describes the flags.
+
+    Attributes:
+        start, stop: Where the turn is among the tokens of all the conversations.
+        owner: The number of its conversation.
+        weight: That of its message.
+    """
+
+    start: Ints
+    stop: Ints
+    owner: Ints
+    weight: Floats
+    is_answer: NDArray[np.bool_]
+    follows_last_user: NDArray[np.bool_]
+    loses_reasoning: NDArray[np.bool_]
+    regains_reasoning: NDArray[np.bool_]
+    lacks_stop: NDArray[np.bool_]
+    precedes_tools: NDArray[np.bool_]
+
+
+class Tokenized(NamedTuple):
+    """Conversations end to end: number `i` is `tokens[offsets[i]:offsets[i + 1]]`.
+
+    Attributes:
+        attached: One for each conversation. The positions of its media are in its own tokens.
+        by_fast: How many of the conversations fastokens encoded.
+        part_weights: For each token, the weight of its part, unless no part has one.
+    """
+
+    tokens: NDArray[np.int32]
+    offsets: Ints
+    turns: TurnTable
+    attached: Sequence[Attached]
+    by_fast: int
+    part_weights: Floats | None = None
