@@ -34,66 +34,31 @@ class Normalized(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Normalize:
-    """A row of any known shape to a Conversation. Raises `DataError` for a row that it cannot read.
+class Normalizer:
+    """Does the work of `Normalize`, which describes the options, and gives the notes too. `prepare` counts those."""
 
-    Attributes:
-        roles: Further names of roles, as in `{"narrator": "system"}`.
-        media_folder: Where images' paths start; by default the data file's folder, else the current one.
-        allow_urls: Fetch images that are given as URLs.
-        allow_any_path: Read images outside `media_folder`.
-        on_error: `"skip"` gives `None` for such a row.
-
-    >>> Normalize()({"question": "2+2?", "answer": "4", "id": 7})
-    {'messages': [{'role': 'user', 'content': '2+2?'}, {'role': 'assistant', 'content': '4'}], 'id': 7}
-    """
-
-    _: KW_ONLY
     roles: Mapping[str, str] | None = None
     media_folder: str | os.PathLike[str] | None = None
     allow_urls: bool = False
     allow_any_path: bool = False
-    on_error: OnError = "raise"
-
-    def __post_init__(self) -> None:
-        require_choice("on_error", self.on_error, get_args(OnError))
-        if not isinstance(self.roles or {}, Mapping) or not all(isinstance(name, str) for name in self.roles or ()):
-            raise ValueError("roles= must be a dict from your names to roles, such as {'narrator': 'system'}.")
-        for name, role in (self.roles or {}).items():
-            require_choice(f"roles[{name!r}]", role, ("system", "user", "assistant", "tool"))
-
-    def __call__(self, row: Mapping[str, Any]) -> Conversation | None:
-        origin = origin_in(row)
-        try:
-            conversation, notes = self._apply(row, origin.file if origin else None)
-        except DataError as error:
-            error.at(origin).handle(self.on_error, self)
-            return None
-        if notes:
-            self._log([note for note in notes if not note.lasting], origin)
-        allow_paths(conversation.get("messages", ()))
-        return conversation if origin is None else cast(Conversation, {**conversation, ORIGIN: origin})
-
-    @functools.cached_property
-    def _log(self) -> NoteLog:
-        return NoteLog()
 
     @functools.cached_property
     def _roles(self) -> dict[str, str]:
         return ROLES | {name.strip().lower(): role for name, role in (self.roles or {}).items()}
 
-    def _apply_to_paths(self, row: Mapping[str, Any], file: str | None) -> Sequence[Normalized]:
-        """As `_apply`, but a tree may branch, and gives a Conversation for each of its paths."""
+    def read_paths(self, row: Mapping[str, Any], file: str | None = None) -> Sequence[Normalized]:
+        """As `read`, but a tree may branch, and gives a Conversation for each of its paths."""
         may_be_tree = isinstance(row, dict) and ("replies" in row or "prompt" in row)
         if not (may_be_tree and _has_no_other_shape(row) and open_assistant.is_tree(row)):
-            return (self._apply(row, file),)
+            return (self.read(row, file),)
         cells = dict(row)
         notes: list[Note] = []
         paths = list(open_assistant.take_paths(cells, notes))
-        first, *others = (self._apply(cells | {"messages": path}, file) for path in paths)
+        first, *others = (self.read(cells | {"messages": path}, file) for path in paths)
         return [first._replace(notes=[*notes, *first.notes]), *others]
 
-    def _apply(self, row: Mapping[str, Any], file: str | None) -> Normalized:
+    def read(self, row: Mapping[str, Any], file: str | None = None) -> Normalized:
+        """`file` is the one that holds the row, beside which its images are looked for."""
         notes: list[Note] = []
         if type(row) is dict and len(row) == 1 and type(turns := row.get("messages")) is list and turns:
             return Normalized(self._chat(turns, {}, row, file, notes), notes)  # the commonest row
@@ -135,23 +100,78 @@ class Normalize:
         return {"messages": pair_results(messages, notes), **cells}
 
 
+@dataclass(frozen=True)
+class Normalize:
+    """Turns a row of any known format into a Conversation. A row that it cannot read raises `DataError`.
+
+    >>> Normalize()({"question": "2+2?", "answer": "4", "id": 7})
+    {'messages': [{'role': 'user', 'content': '2+2?'}, {'role': 'assistant', 'content': '4'}], 'id': 7}
+
+    Attributes:
+        roles: Your own names for the roles, as in `{"narrator": "system"}`.
+        media_folder: The folder that the paths of images are relative to. The default is the data file's folder,
+            or the current folder for rows that come from no file.
+        allow_urls: Whether to download images that are given as URLs.
+        allow_any_path: Whether to read images that lie outside `media_folder`.
+        on_error: With `"skip"`, a row that cannot be read gives `None` and raises nothing.
+    """
+
+    _: KW_ONLY
+    roles: Mapping[str, str] | None = None
+    media_folder: str | os.PathLike[str] | None = None
+    allow_urls: bool = False
+    allow_any_path: bool = False
+    on_error: OnError = "raise"
+
+    def __post_init__(self) -> None:
+        require_choice("on_error", self.on_error, get_args(OnError))
+        if not isinstance(self.roles or {}, Mapping) or not all(isinstance(name, str) for name in self.roles or ()):
+            raise ValueError("roles= must be a dict from your names to roles, such as {'narrator': 'system'}.")
+        for name, role in (self.roles or {}).items():
+            require_choice(f"roles[{name!r}]", role, ("system", "user", "assistant", "tool"))
+
+    def __call__(self, row: Mapping[str, Any]) -> Conversation | None:
+        origin = origin_in(row)
+        try:
+            conversation, notes = self._normalizer.read(row, origin.file if origin else None)
+        except DataError as error:
+            error.at(origin).handle(self.on_error, self)
+            return None
+        if notes:
+            self._log([note for note in notes if not note.lasting], origin)
+        allow_paths(conversation.get("messages", ()))
+        return conversation if origin is None else cast(Conversation, {**conversation, ORIGIN: origin})
+
+    @functools.cached_property
+    def _log(self) -> NoteLog:
+        return NoteLog()
+
+    @functools.cached_property
+    def _normalizer(self) -> Normalizer:
+        return Normalizer(self.roles, self.media_folder, self.allow_urls, self.allow_any_path)
+
+
+def normalizer_of(normalize: Normalize) -> Normalizer:
+    return normalize._normalizer
+
+
 def _has_no_other_shape(row: Mapping[str, Any]) -> bool:
     """In a table of several shapes, a tree has the others' columns too, but empty."""
     return all(name == "prompt" or is_empty(row[name]) for name in TURN_COLUMNS.intersection(row))
 
 
-_GUARDING = Normalize()
-_TRUSTING = Normalize(allow_any_path=True)
+_GUARDING = Normalizer()
+_TRUSTING = Normalizer(allow_any_path=True)
 
 
 def normalize(row: Mapping[str, Any]) -> Normalized:
     """Reads a row as a `Normalize` without options does."""
-    return _GUARDING._apply(row, None)
+    return _GUARDING.read(row)
 
 
 def renormalize(conversation: Mapping[str, Any]) -> Normalized:
     """Checks a Conversation that a user's step may have changed. Its images' paths were checked before."""
-    return _TRUSTING._apply(conversation, None)
+    return _TRUSTING.read(conversation)
 
 
 def was_normalized(row: object) -> bool:

@@ -27,22 +27,23 @@ def source(
     on_error: OnError = "raise",
     encoding: str = "utf-8",
 ) -> grain.MapDataset:
-    """The rows of `data` as a `grain.MapDataset` of dicts, each parsed when it is asked for.
-
-    Args:
-        data: A file, folder, glob or list of them; a Hub name; a `Dataset`, `DatasetDict`, `IterableDataset`
-            or DataFrame; or rows. With a named `maker`, by default that maker's own Hub data set.
-        split: Which split of a Hub data set, `DatasetDict`, folder, archive or workbook; by default `train`. Also
-            `"all"`, `"train[:10%]+test"`, a `datasets.Split` or a `ReadInstruction`.
-        config: The configuration of a Hub data set.
-        revision: Its branch, tag or commit.
-        maker: A function from row to row, or the name of a built-in one.
-        columns: Your column for each of turnpack's, as in `{"question": "q", "answer": "a"}`.
-        on_error: `"skip"` gives `None` for a row that cannot be parsed, or on which the maker fails.
-        encoding: That of text files, such as `"cp1252"` or `"utf-16"`. It is never guessed.
+    """Gives the rows of `data` as a `grain.MapDataset` of dicts. Each row is parsed when it is asked for.
 
     >>> source([{"q": "2+2?", "a": "4"}], columns={"question": "q", "answer": "a"})[0]
     {'question': '2+2?', 'answer': '4'}
+
+    Args:
+        data: A file, a folder, a glob or a list of them; the name of a data set on the Hub; a `Dataset`,
+            `DatasetDict`, `IterableDataset` or DataFrame; or a list of rows. With a named `maker` you may leave it
+            out, to read that maker's own data set.
+        split: The split to read from a Hub data set, `DatasetDict`, folder, archive or workbook. The default is
+            `"train"`. You can also give `"all"`, `"train[:10%]+test"`, a `datasets.Split` or a `ReadInstruction`.
+        config: The configuration of a Hub data set.
+        revision: The branch, tag or commit of a Hub data set.
+        maker: A function that turns each of your rows into one that turnpack can read, or a built-in one's name.
+        columns: For each of turnpack's column names, the name in your data, as in `{"question": "q", "answer": "a"}`.
+        on_error: With `"skip"`, a row that cannot be parsed, or on which the maker fails, gives `None`.
+        encoding: The encoding of text files, such as `"cp1252"` or `"utf-16"`. It is never guessed.
     """
     require_choice("on_error", on_error, get_args(OnError))
     reshape = Reshape(maker, columns)

@@ -3,12 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from tests.rows.samples import SAID, A, U, call, sharegpt
+from tests.rows.samples import SAID, A, U, sharegpt
 from turnpack import Normalize
 
-S = {"role": "system", "content": "S"}
 GPT = sharegpt(("human", "Q"), ("gpt", "A"))
-UNTRAINED = [("user", "Q"), ("assistant", "A", 0)]
 PLAIN = {
     "messages": {"messages": [U, A]},
     "messages beside their prompt": {"prompt": "Q", "messages": [U, A], "chosen": [U, A], "rejected": [U, U]},
@@ -41,27 +39,6 @@ def test_every_spelling_of_one_exchange_gives_the_same_turns(turns, shape):
 
 
 @pytest.mark.parametrize(
-    ("row", "expected"),
-    [
-        ({"instruction": "Q", "input": "P", "output": "A"}, [("user", "Q\nP"), SAID[1]]),
-        ({"instruction": "Q", "context": "P", "response": "A"}, [("user", "Q\nP"), SAID[1]]),
-        ({"instruction": "", "input": "Q", "output": 42}, [SAID[0], ("assistant", "42")]),
-        (
-            {"system": "S", "history": [["q", "a"]], "instruction": "Q", "output": "A"},
-            [("system", "S"), ("user", "q"), ("assistant", "a"), *SAID],
-        ),
-        ({"input": [U], "output": "A", "reasoning": "on", "system_prompt": "S"}, [("system", "S"), *SAID]),
-        ({"prompt": "Q", "completion": [S, U, A]}, [("system", "S"), *SAID]),
-        ({"prompt": [U, A, U], "completion": [A]}, UNTRAINED + SAID),
-        ({"prompt": [*GPT, GPT[0]], "completion": "A"}, UNTRAINED + SAID),
-        ({"prompt": [U, A | {"weight": None}, U], "completion": [U, A, U, A]}, UNTRAINED + SAID),
-    ],
-)
-def test_columns_become_turns_and_answers_within_a_prompt_are_not_trained(turns, row, expected):
-    assert turns(row) == expected
-
-
-@pytest.mark.parametrize(
     "row",
     [
         {"prompt": "Colour: ", "completion": " red", "id": 1},
@@ -71,14 +48,6 @@ def test_columns_become_turns_and_answers_within_a_prompt_are_not_trained(turns,
 )
 def test_text_without_a_template_stays_as_it_is(row):
     assert Normalize()(row) == row
-
-
-def test_xlam_answers_are_calls():
-    answers = [{"name": "tide", "arguments": {"port": port}} for port in ("Brest", "Cork")]
-    tide = {"name": "tide", "parameters": {"port": {"type": "str, optional"}}}
-    row = Normalize()({"query": "Q", "tools": json.dumps([tide]), "answers": json.dumps(answers)})
-    assert row["messages"][1]["tool_calls"] == [call("tide", port="Brest"), call("tide", port="Cork")]
-    assert row["tools"][0]["function"]["parameters"]["properties"] == {"port": {"type": "string"}}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from turnpack.errors import DataError, OnError, RowError, require_choice, requir
 from turnpack.notes import Note
 from turnpack.rows.decontamination.step import CONTAMINATED, Decontaminate
 from turnpack.rows.makers.reshape import Reshape
-from turnpack.rows.normalize import Normalize, other_columns, renormalize
+from turnpack.rows.normalize import Normalize, normalizer_of, other_columns, renormalize
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.rows.readers.row_blocks import Block
 
@@ -81,7 +81,7 @@ class ShardMaker:
                 row = self.reshape(block.row(index))
                 if row is None:
                     raise DataError("The maker dropped this row.", reason=DROPPED_BY_USER)
-                read = self.normalize._apply_to_paths(row, block.file)
+                read = normalizer_of(self.normalize).read_paths(row, block.file)
                 key = row_key(read[0].conversation)  # a tree's paths share their start, so `split` keeps them together
                 for normal, notes in read:
                     for note in notes:

@@ -8,7 +8,7 @@ from turnpack.notes import Note
 from turnpack.rows.coerce import as_text, decoded, is_blank, is_empty, is_list
 from turnpack.rows.columns.unused import unused_column
 from turnpack.rows.formats.registry import LISTS, column_name
-from turnpack.rows.formats.unknown import is_message
+from turnpack.rows.formats.row_format import is_message
 from turnpack.rows.limits import check_depth, json_value, parse_json, wrong_type
 from turnpack.rows.messages.dialects import hermes
 from turnpack.rows.messages.normalize import ROLES, normalize_messages

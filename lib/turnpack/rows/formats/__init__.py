@@ -1,1 +1,6 @@
-"""Rows to a Conversation: one file for each family of spellings, and the makers."""
+"""Recognises a row's format by its columns. `registry.py` has the table of formats, and each family has a file.
+
+In: the cells of a row, by the names of their columns.
+Out: the row's messages as it spells them, or its text if it uses no template. Unused columns stay in the cells.
+May import: `rows.messages` and the helpers of `rows`.
+"""

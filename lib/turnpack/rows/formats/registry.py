@@ -1,4 +1,4 @@
-"""Recognises a row's shape by its columns, and takes the columns that it uses out of the row."""
+"""The table of row formats, which recognises a row by its columns. A new format is one more entry of `FORMATS`."""
 
 import functools
 from collections.abc import Mapping
@@ -6,35 +6,49 @@ from typing import Any
 
 from turnpack.errors import DataError
 from turnpack.notes import Note
-from turnpack.rows.coerce import (
-    as_fields,
-    as_list,
-    as_text,
-    is_blank,
-    is_empty,
-    is_list,
-    respelled,
-    spellings,
-    unquoted,
-)
+from turnpack.rows.coerce import as_list, as_text, is_empty, respelled, spellings
 from turnpack.rows.formats import open_assistant
-from turnpack.rows.formats.unknown import is_message, unknown_shape
-from turnpack.rows.limits import MAX_ROW_BYTES, too_large, wrong_type
-from turnpack.rows.messages.normalize import Context, check_count
+from turnpack.rows.formats.exchanges import exchange, is_xlam, take_completion, take_xlam
+from turnpack.rows.formats.row_format import RowFormat, Turns, has_columns
+from turnpack.rows.formats.unknown import unknown_shape
 
 LISTS = ("messages", "conversations", "conversation")
-EXCHANGES = (
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-    ("question", "response"),
-    ("prompt", "response"),
-    ("query", "response"),
-    ("input", "output"),
+
+
+def _message_list(name: str) -> RowFormat:
+    return RowFormat(
+        (name,),
+        lambda cells, _: as_list(cells.pop(name), f"`{name}`"),
+        lambda cells: not is_empty(cells[name]),
+    )
+
+
+def _is_text(cells: Mapping[str, Any]) -> bool:
+    """Beside the turns of another format, `text` is usually those turns with some template applied."""
+    return has_columns(cells, "text") and _has_no_turns(cells)
+
+
+def _take_text(cells: dict[str, Any], notes: list[Note]) -> Turns:
+    return {"text": as_text(cells.pop("text"), "`text`")}
+
+
+FORMATS = (
+    *map(_message_list, LISTS),
+    RowFormat(("prompt", "completion"), take_completion),
+    exchange("instruction", "output"),
+    exchange("instruction", "response"),
+    exchange("question", "answer"),
+    exchange("question", "response"),
+    exchange("prompt", "response"),
+    exchange("query", "response"),
+    exchange("input", "output"),
+    RowFormat(("query", "answers"), take_xlam, is_xlam, chosen_by_name=False),
+    RowFormat((), open_assistant.take_path, open_assistant.is_tree),
+    RowFormat(("text",), _take_text, _is_text),
 )
-PASSAGES = ("input", "context")
-_QUESTIONS = tuple(dict.fromkeys(question for question, _ in EXCHANGES))
-TURN_COLUMNS = frozenset({*LISTS, *_QUESTIONS, *(answer for _, answer in EXCHANGES), "completion", "answers"})
+"""A row has the first of these formats that it matches."""
+
+TURN_COLUMNS = frozenset(name for row_format in FORMATS for name in row_format.columns) - {"text"}
 COLUMNS = TURN_COLUMNS | {
     *("context", "text", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs"),
     *("train_turns", "image", "images", "video", "videos", "audio", "audios"),
@@ -64,137 +78,28 @@ def _are_folded(names: tuple[Any, ...]) -> bool:
     return all(column_name(name) == name for name in names)
 
 
-def take_turns(cells: dict[str, Any], notes: list[Note]) -> list[Any] | dict[str, str]:
-    """The row's messages as it spells them, or its texts if it needs no template."""
+def take_turns(cells: dict[str, Any], notes: list[Note]) -> Turns:
+    """Reads the row by its format, and leaves in `cells` the columns that the format does not use."""
     turns = cells.pop("messages", None)
-    if type(turns) is list and turns:
+    if type(turns) is list and turns:  # the commonest row
         return turns
     if not is_empty(turns):
-        return as_list(turns, "`messages`")
-    for name in LISTS[1:]:
-        if name in cells and not is_empty(cells[name]):
-            return as_list(cells.pop(name), f"`{name}`")
-    if "prompt" in cells and _has(cells, "prompt", "completion"):
-        return _pair(cells)
-    for question, answer in EXCHANGES:
-        if question in cells and _has(cells, question, answer):
-            return _history(cells) + _exchange(cells, question, answer)
-    if _has(cells, "query", "answers", "tools"):  # xLAM
-        calls = {"role": "assistant", "tool_calls": cells.pop("answers")}
-        return [{"role": "user", "content": cells.pop("query")}, calls]
-    if ("role" in cells or "prompt" in cells) and open_assistant.is_tree(cells):
-        return open_assistant.take_path(cells, notes)
-    if _has(cells, "text") and all(is_empty(cells[name]) for name in TURN_COLUMNS.intersection(cells)):
-        return {"text": as_text(cells.pop("text"), "`text`")}
+        cells["messages"] = turns
+    for columns, read, matches, _ in _formats_for(tuple(cells)):
+        if matches(cells) if matches else has_columns(cells, *columns):
+            return read(cells, notes)
+
     cells = cells if turns is None else cells | {"messages": turns}
     empty = next((name for name in LISTS if name in cells), None)
-    if empty and all(is_empty(cells[name]) for name in TURN_COLUMNS.intersection(cells)):
+    if empty and _has_no_turns(cells):
         raise DataError(f"`{empty}` is empty. Give it messages, or leave the row out.", reason="no messages")
     raise unknown_shape(cells)
 
 
-def _has(cells: Mapping[str, Any], *names: str) -> bool:
-    """An empty string counts: it may be meant."""
-    return all(isinstance(cell := cells.get(name), str) or not is_blank(cell) for name in names)
+@functools.lru_cache(32)
+def _formats_for(names: tuple[Any, ...]) -> list[RowFormat]:
+    return [row_format for row_format in FORMATS if set(row_format.columns).issubset(names)]
 
 
-def _pair(cells: dict[str, Any]) -> list[Any] | dict[str, str]:
-    given = cells["prompt"]
-    prompt, completion = _take_prompt(cells), _maybe_messages(cells.pop("completion"))
-    completion = _reply_to(given, prompt, completion)
-    if is_list(prompt) or is_list(completion):
-        return _history(cells) + _joined(prompt, completion, "prompt", "completion")
-    texts = {"prompt": as_text(prompt, "`prompt`"), "completion": as_text(completion, "`completion`")}
-    if len(texts["prompt"]) + len(texts["completion"]) > MAX_ROW_BYTES:
-        raise too_large()
-    return texts
-
-
-def _take_prompt(cells: dict[str, Any]) -> Any:
-    """In OpenAI's preference rows the prompt is a request, which holds the tools beside the messages."""
-    prompt = cells.pop("prompt")
-    request = unquoted(prompt) if is_list(_maybe_messages(cells["completion"])) else prompt
-    if isinstance(request, Mapping) and "messages" in request:
-        cells |= as_fields(request, "`prompt`")
-        return as_list(cells.pop("messages", None), "`messages`")
-    return _maybe_messages(prompt)
-
-
-def _maybe_messages(cell: Any) -> Any:
-    """A list of messages, if this cell holds one as JSON; else the cell."""
-    if not (isinstance(cell, str) and cell[:1] == "[" and ('"role"' in cell or '"from"' in cell)):
-        return cell
-    return parsed if isinstance(parsed := unquoted(cell), list) and all(map(is_message, parsed)) else cell
-
-
-def _reply_to(given: Any, asked: Any, reply: Any) -> Any:
-    """Where the question's messages were JSON text, as in a CSV file, the answer's are too."""
-    if not (isinstance(given, str) and is_list(asked)):
-        return reply
-    return message if is_message(message := unquoted(reply)) else _maybe_messages(reply)
-
-
-def _joined(asked: Any, reply: Any, question: str, answer: str) -> list[Any]:
-    """Either side is a text or messages. Answers on the first side are there to be read, not trained."""
-    context: list[Any]
-    if is_list(asked):
-        check_count(len(asked))
-        before, context = list(asked), list(map(Context, asked))
-    else:
-        before = context = [{"role": "user", "content": as_text(asked, f"`{question}`")}]
-    if not is_list(reply) and not is_message(reply):
-        return [*context, {"role": "assistant", "content": as_text(reply, f"`{answer}`")}]
-    after = as_list(reply, f"`{answer}`") if is_list(reply) else [reply]
-    check_count(len(after))
-    said = list(map(_said, before))
-    for start in 0, 1:  # preference data repeats the prompt before its answer, at times after a system message
-        if None not in said and list(map(_said, after[start : start + len(said)])) == said:
-            return [*map(Context, after[: start + len(said)]), *after[start + len(said) :]]
-    return context + after
-
-
-def _said(message: Any) -> tuple[str, str] | None:
-    match message:
-        case {"role": str(role), "content": str(text)} | {"from": str(role), "value": str(text)}:
-            return "user" if role == "human" else role, text
-    return None
-
-
-def _exchange(cells: dict[str, Any], question: str, answer: str) -> list[Any]:
-    asked = _maybe_messages(given := cells.pop(question))
-    reply = _reply_to(given, asked, cells.pop(answer))
-    if not is_list(asked):
-        texts = [as_text(asked, f"`{question}`")]
-        for name in PASSAGES:
-            if name in cells and not is_empty(passage := cells.pop(name)):
-                texts.append(as_text(passage, f"`{name}`"))
-        if cells and question != "instruction":
-            _refuse_second_question(cells, question, answer, texts[0])
-        asked = "\n".join(filter(None, texts))
-    for name, side in (question, asked), (answer, reply):
-        if is_blank(side):
-            raise DataError(f"`{name}` is empty. Fill it, or leave the row out.", reason="no content")
-    return _joined(asked, reply, question, answer)
-
-
-def _refuse_second_question(cells: Mapping[str, Any], question: str, answer: str, text: str) -> None:
-    for name in _QUESTIONS:
-        if isinstance(other := cells.get(name), str) and other.strip() not in text and text not in other:
-            raise DataError(
-                f"Both `{name}` and `{question}` may be what the user says. To read both, one after the other, give "
-                f"columns={ {'instruction': name, 'input': question, 'output': answer} }. To read one, name only "
-                "that as 'question', beside the 'answer'.",
-                reason="unknown shape",
-            )
-
-
-def _history(cells: dict[str, Any]) -> list[Any]:
-    if "history" not in cells or is_blank(history := cells.pop("history")):
-        return []
-    pairs, messages = as_list(history, "`history`"), []
-    check_count(2 * len(pairs) + 2)
-    for pair in pairs:
-        if not is_list(pair) or len(pair) != 2:
-            raise wrong_type("An item of `history`", pair, "a pair of a question and its answer")
-        messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-    return messages
+def _has_no_turns(cells: Mapping[str, Any]) -> bool:
+    return all(is_empty(cells[name]) for name in TURN_COLUMNS.intersection(cells))

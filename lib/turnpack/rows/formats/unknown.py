@@ -5,19 +5,11 @@ from typing import Any
 
 from turnpack.errors import DataError
 from turnpack.rows.coerce import is_empty, is_list, unquoted, word
+from turnpack.rows.formats.row_format import is_message
 from turnpack.rows.limits import brief, listed
 
 _PREFERRED = ("chosen", "preferred_output", "preferred_completion", "chosen_messages", "chosen_response")
 _PROMPTS = ("instruction", "prompt", "question", "query", "input")
-
-
-def is_message(item: object) -> bool:
-    match item:
-        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _}:
-            return True
-        case {"from": str(role)}:
-            return role in ("human", "gpt", "system")
-    return False
 
 
 def unknown_shape(cells: Mapping[str, Any]) -> DataError:

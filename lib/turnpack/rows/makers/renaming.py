@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from turnpack.errors import DataError
-from turnpack.rows.formats.registry import COLUMNS, EXCHANGES, LISTS, TURN_COLUMNS, column_name
+from turnpack.rows.formats.registry import COLUMNS, FORMATS, LISTS, TURN_COLUMNS, column_name
 from turnpack.rows.limits import listed
 
-_SHAPES = (*((name,) for name in LISTS), ("prompt", "completion"), *EXCHANGES, ("text",))
+_SHAPES = [row_format.columns for row_format in FORMATS if row_format.chosen_by_name]
 
 
 def renamed(row: Mapping[str, Any], columns: Mapping[str, str], *, choose_shape: bool) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""Providers' logs: one file for each API, with a function for each thing that it spells its own way.
+"""Reads providers' logs. Each API has a file, with a function for each thing that it spells its own way.
+
+In: a request, a response, a part or a tool in a provider's spelling.
+Out: the same in OpenAI's spelling.
+May import: `keys` and `tool_calls` of `rows.messages`, and the helpers of `rows`.
 
 | Function | Takes | Gives |
 |---|---|---|

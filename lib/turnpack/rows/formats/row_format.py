@@ -1,0 +1,40 @@
+"""What a row format is, and the questions that formats ask about a row's cells."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from turnpack.notes import Note
+from turnpack.rows.coerce import is_blank
+
+Turns: TypeAlias = list[Any] | dict[str, Any]
+"""A row's messages in any known spelling, or the columns of a Conversation that uses no template."""
+
+
+class RowFormat(NamedTuple):
+    """One way to spell a conversation in the columns of a row.
+
+    Attributes:
+        columns: The columns that hold the turns. By default, a row has this format if none of them is missing.
+        read: Takes the columns that it uses out of the row's cells, and gives the turns. It may add to the notes.
+        matches: Decides in place of that default, for a row with those columns, whether it has this format.
+        chosen_by_name: Naming one of its columns in `columns=` makes this format win over the earlier ones.
+    """
+
+    columns: tuple[str, ...]
+    read: Callable[[dict[str, Any], list[Note]], Turns]
+    matches: Callable[[Mapping[str, Any]], bool] | None = None
+    chosen_by_name: bool = True
+
+
+def has_columns(cells: Mapping[str, Any], *names: str) -> bool:
+    """An empty string counts: it may be meant."""
+    return all(isinstance(cell := cells.get(name), str) or not is_blank(cell) for name in names)
+
+
+def is_message(item: object) -> bool:
+    match item:
+        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _}:
+            return True
+        case {"from": str(role)}:
+            return role in ("human", "gpt", "system")
+    return False
