@@ -13,6 +13,7 @@ from turnpack import Corpus, alignment
 from turnpack.errors import require_choice, require_count
 from turnpack_adapters.megatron._bridge_run import BridgeRun
 from turnpack_adapters.megatron._loaders import Layout, Samples, Stream
+from turnpack_adapters.megatron._recipe import as_recipe, compare_step_size
 from turnpack_adapters.megatron._settings import setting
 from turnpack_adapters.megatron._splits import Splits, chosen_align, corpora, run
 
@@ -32,7 +33,8 @@ class ChatProvider(Splits, DatasetProvider):
     """Chat data as the `dataset` of Bridge's configuration.
 
     Attributes:
-        data: A Corpus, or what `prepare` takes.
+        data: A Corpus, what `prepare` takes, or a Recipe or its file. A recipe gives all three splits, and `seq_len`,
+            `packing`, `seed`, `align` and `max_segments` where it has them.
         seq_len: The model's `seq_length`, and by default `prepare`'s `max_len`.
         micro_batch_size: That of `train`, which is checked. Offline packing needs 1.
         eval_micro_batch_size: That of `validation`, if it differs.
@@ -148,6 +150,7 @@ class ChatProvider(Splits, DatasetProvider):
     def _check(self, bridge: BridgeRun) -> None:
         """Refuses what Bridge would train on wrongly, before the data is prepared."""
         bridge.require_seq_len(self.seq_len)
+        compare_step_size(as_recipe(self.data), setting(bridge.cfg, "train.global_batch_size"))
         if self.dataloader_type == "external":  # Bridge's own loader deals its own number of samples
             bridge.require_micro_batch_size(self.micro_batch_size)
         if not self.allow_micro_batch_mean:

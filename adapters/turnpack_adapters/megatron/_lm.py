@@ -13,8 +13,9 @@ from turnpack.batching.schedule import Packing
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
 from turnpack_adapters.megatron._batch import to_megatron
+from turnpack_adapters.megatron._recipe import as_recipe, compare_step_size
 from turnpack_adapters.megatron._settings import require_per_token_loss, setting
-from turnpack_adapters.megatron._splits import Splits, chosen_align, corpora, run
+from turnpack_adapters.megatron._splits import Splits, chosen_align, corpora, has_validation, run
 
 if TYPE_CHECKING:
     from turnpack import Batches, Corpus
@@ -26,7 +27,7 @@ _KEYS = ("tokens", "labels", "loss_mask", "position_ids", "cu_seqlens", "max_seq
 def megatron_lm_provider(
     data: Any,
     *,
-    seq_len: int,
+    seq_len: int = 0,
     packing: Packing = "offline",
     model: str | None = None,
     validation: Any = 0.0,
@@ -62,6 +63,7 @@ def megatron_lm_provider(
     def provide(counts: Sequence[int | None], vp_stage: int | None = None) -> tuple[Any, ...]:
         args = _arguments()
         _require_loader(args, splits)
+        compare_step_size(as_recipe(data), setting(args, "global_batch_size"))
         if not allow_micro_batch_mean and not setting(args, "skip_train"):
             require_per_token_loss(args, args, "pass --calculate-per-token-loss")
         return _datasets(splits, counts)
@@ -136,7 +138,7 @@ def _require_loader(args: Any, splits: Splits) -> None:
         raise ValueError(f"The provider has seq_len={splits.seq_len}, but --seq-length is {length}. Make them equal.")
     if setting(args, "dataloader_type") == "external":
         raise ValueError("The provider gives datasets, not iterators. Pass --dataloader-type single.")
-    if setting(args, "full_validation") and splits.validation in (None, 0):
+    if setting(args, "full_validation") and not has_validation(splits):
         raise ValueError("--full-validation has no data. Give the provider validation=, or leave the flag out.")
     broadcast = (setting(args, "tensor_model_parallel_size") or 1) > 1
     if broadcast and setting(args, "create_attention_mask_in_dataloader"):

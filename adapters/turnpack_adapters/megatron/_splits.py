@@ -9,6 +9,8 @@ import turnpack
 from turnpack.batching.plan.packs import require_geometry
 from turnpack.batching.schedule import Packing
 from turnpack.errors import DataError, require_choice
+from turnpack.recipe.recipe import held_out_of
+from turnpack_adapters.megatron._recipe import as_recipe, other_settings, shared_settings
 
 if TYPE_CHECKING:
     from turnpack import Batches, Corpus
@@ -22,7 +24,7 @@ class Splits:
 
     data: Any
     _: KW_ONLY
-    seq_len: int
+    seq_len: int = 0  # the recipe's
     packing: Packing = "offline"
     model: str | None = None
     validation: Any = 0.0
@@ -35,6 +37,10 @@ class Splits:
     prepare_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if recipe := as_recipe(self.data):
+            vars(self).update(shared_settings(recipe, self))
+        if not self.seq_len:
+            raise ValueError("The provider has no seq_len. Give it the model's seq_length, here or in a recipe.")
         require_choice("packing", self.packing, get_args(Packing))
         require_geometry(self.seq_len, 1 if self.align is None else self.align, self.max_segments)
 
@@ -50,6 +56,8 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
 
     `tokenizer` gives the trainer's, and is called only if that is needed.
     """
+    if recipe := as_recipe(splits.data):
+        return _of_recipe(recipe, counts)
     parts = dict(zip(NAMES, (splits.data, splits.validation, splits.test), strict=True))
     shares = {name: part or 0.0 for name, part in parts.items() if name != "train" and _is_share(part)}
     whole = _prepared(splits, "train", splits.data, tokenizer)
@@ -62,11 +70,7 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
             return _prepared(splits, name, parts[name], tokenizer)
         if shares.get(name) == 0:
             return None
-        part: Corpus = getattr(held_out, name) if held_out else whole
-        if not len(part):
-            text = f"None of the {len(whole)} examples fell into the {name} split. Give it a larger share."
-            raise DataError(text, reason="no examples")
-        return part
+        return _filled(getattr(held_out, name) if held_out else whole, name, len(whole))
 
     return [None if count == 0 else corpus(name) for name, count in zip(NAMES, counts, strict=True)]
 
@@ -74,7 +78,29 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
 def run(splits: Splits, corpus: "Corpus", samples: int | None, align: int, **options: Any) -> "Batches":
     """`corpus`, repeated to `samples` or else once. The order does not depend on the batch sizes in `options`."""
     shared = {name: getattr(splits, name) for name in ("seq_len", "packing", "seed", "max_segments")}
+    if recipe := as_recipe(splits.data):
+        shared |= other_settings(recipe)
     return turnpack.batches(corpus, samples=samples, align=align, **shared | options)
+
+
+def has_validation(splits: Splits) -> bool:
+    recipe = as_recipe(splits.data)
+    return "validation" in held_out_of(recipe) if recipe else splits.validation not in (None, 0)
+
+
+def _of_recipe(recipe: turnpack.Recipe, counts: Sequence[int | None]) -> "list[Corpus | None]":
+    parts, filled = recipe.build(), ("train", *held_out_of(recipe))
+    return [
+        _filled(part, name, sum(map(len, parts))) if count != 0 and name in filled else None
+        for name, part, count in zip(NAMES, parts, counts, strict=True)
+    ]
+
+
+def _filled(part: "Corpus", name: str, total: int) -> "Corpus":
+    if not len(part):
+        text = f"None of the {total} examples fell into the {name} split. Give it a larger share."
+        raise DataError(text, reason="no examples")
+    return part
 
 
 def _is_share(part: Any) -> bool:

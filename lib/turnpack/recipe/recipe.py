@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import turnpack
@@ -18,15 +17,14 @@ if TYPE_CHECKING:
     from turnpack.corpus.split import Splits
 
 
-@dataclass(frozen=True, repr=False)
 class Recipe:
     """A run's data, from one YAML file whose keys are the arguments of the library's own functions.
 
     `Recipe.from_file` makes it. docs/recipes.md describes the file.
     """
 
-    _file: str
-    _sections: Sections
+    def __init__(self, file: str, sections: Sections) -> None:
+        self._file, self._sections = file, sections
 
     @staticmethod
     def from_file(path: str | os.PathLike[str], *, trust_remote_code: bool = False) -> "Recipe":
@@ -113,6 +111,14 @@ class Recipe:
         except Exception as error:
             error.add_note(f"This came from `{section}` in {self._file}.")
             raise
+
+
+def held_out_of(recipe: Recipe) -> list[str]:
+    """The parts beside `train` that the recipe gives a share, for the library's own use."""
+    if (given := recipe._sections.split) is None:
+        return []
+    shares = (turnpack.split.__kwdefaults__ or {}) | dict(given)
+    return [name for name in ("validation", "test") if shares[name]]
 
 
 def _each_once(corpora: Mapping[str, "Corpus"]) -> "Corpus":
