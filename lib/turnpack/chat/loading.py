@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,16 @@ import cloudpickle
 from turnpack.chat.template.compiled import PLAIN
 from turnpack.chat.vision import no_image_offsets
 from turnpack.errors import TemplateError
+from turnpack.rows.limits import listed
 
 _log = logging.getLogger("turnpack")
+_VOCABULARY = re.compile(
+    r"^tokenizer(?!_config\.json$)|vocab|tekken|\.(model|tiktoken|spm)(\.|$)|^tokenization_.*\.py$"
+)
+_WHERE_TOKENIZERS_ARE = (
+    "A checkpoint or an adapter often has none: give the model that it was trained from, or add the tokenizer with "
+    "its save_pretrained"
+)
 
 
 class Held:
@@ -62,11 +71,28 @@ class _TextOnly:
 
 def load(name: str, options: Mapping[str, Any]) -> Any:
     """The model's processor, or else its tokenizer."""
+    name = os.path.expanduser(name)
+    require_tokenizer(name)
     loaded = _load(name, options)
     if _uses_mistral_common(loaded):
         # That has neither a template nor offsets. This asks for `tokenizers`, splitting text as mistral-common does.
         return _load(name, {**options, "fix_mistral_regex": True})
     return loaded
+
+
+def require_tokenizer(name: str) -> None:
+    """Refuses a path with no vocabulary, before transformers is imported. That might make up an empty tokenizer."""
+    if os.path.isdir(name):
+        files = sorted(os.listdir(name))
+        if not any(map(_VOCABULARY.search, files)):
+            inner = [file for file in files if os.path.isfile(os.path.join(name, file, "tokenizer.json"))]
+            found = f"It holds {listed(files)}" if files else "It is empty"
+            advice = f"Give {os.path.join(name, inner[0])} instead" if inner else _WHERE_TOKENIZERS_ARE
+            raise ValueError(f"The folder {name} has no tokenizer, such as a tokenizer.json. {found}. {advice}.")
+    elif os.path.isfile(name):
+        raise NotADirectoryError(f"The model {name} is a file. Give the folder that holds the tokenizer's files.")
+    elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise FileNotFoundError(f"The model {name} is no folder, and is not shaped like a Hub name. Check the path.")
 
 
 def _load(name: str, options: Mapping[str, Any]) -> Any:
