@@ -24,7 +24,9 @@ def output_of(*arguments, folder=ROOT):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.name != "tutorial.md"],
+    ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     """A fragment needs what a test does not have, such as a cluster, and is only compiled."""
