@@ -1,5 +1,6 @@
 """Batches: a Grain dataset in which step `k` is a pure function of data, settings, seed and `k`."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import grain
 from turnpack.batching.iterator import BatchIterator
 from turnpack.batching.loader import Loader
 from turnpack.batching.plan.samples import make_plan
-from turnpack.batching.schedule import Packing, Schedule
+from turnpack.batching.schedule import DENSE_COST, Packing, Schedule
 from turnpack.batching.table import ExampleTable, LazyChain, ListTable, Tabulated, origin_of, table_of
 from turnpack.errors import DataError, require_count
 from turnpack.values import Example, Origin
@@ -36,15 +37,18 @@ def batches(
     max_segments: int | None = None,
     pad_to_longest: bool = False,
     pad_id: int | None = None,
+    dense_cost: float = DENSE_COST,
 ) -> "Batches":
     """This rank's part of every optimizer step.
 
     Args:
         examples: A Corpus, a list of Examples, or a Grain chain that gives Examples.
         seq_len: The longest example allowed, and the width of a batch except under `"in_batch"`.
-        global_batch_size: Samples in a step over all ranks: packs under `"offline"`, else examples.
-        packing: A row is one example (`"none"`), `micro_batch_size` of them (`"in_batch"`), or a pack that
-            is planned once over all the examples (`"offline"`).
+        global_batch_size: Samples in a step over all ranks: packs under `"offline"` and `"balanced"`, else examples.
+            A preference group counts as one example.
+        packing: A row is one example (`"none"`), `micro_batch_size` of them (`"in_batch"`), a pack that is planned
+            once over all the examples (`"offline"`), or a pack that is drawn anew in each epoch and placed so that all
+            ranks finish a step together (`"balanced"`).
         micro_batch_size: Examples in a row under `"in_batch"`; by default all of the rank's.
         seed: Fixes the order, which is new in each epoch.
         shuffle: If false, every epoch keeps the order of the examples or packs.
@@ -58,6 +62,8 @@ def batches(
         max_segments: The most examples in a row.
         pad_to_longest: Under `"none"`, make a batch only as wide as its longest example.
         pad_id: The token on padding; by default the corpus's, else 0.
+        dense_cost: Under `"balanced"`, an example of `n` tokens is taken to cost `dense_cost * n + n**2`. It is the
+            length at which attention takes as long as the rest of the model, and the default suits an 8B model.
 
     >>> examples = [Example([1, 2, 3], [0, 1, 1])] * 10
     >>> run = batches(examples, seq_len=8, global_batch_size=2)
@@ -80,6 +86,7 @@ def batches(
         align=align,
         max_segments=max_segments,
         pad_to_longest=pad_to_longest,
+        dense_cost=dense_cost,
     )
     table = _table(examples)
     if pad_id is not None:
@@ -160,10 +167,16 @@ class Batches(grain.MapDataset):
                 "A lazy chain's weights are not known ahead. All-reduce batch['loss_weights'].sum(), or make "
                 "a corpus with Corpus.from_examples."
             )
-        samples = loader.samples(step, range(loader.schedule.global_batch_size))
+        samples = loader.samples(step, range(loader.step_size))
         return float(loader.table.weight_sums([index for sample in samples for index in sample]).sum())
 
 
 def loader_of(run: Batches) -> Loader:
     """What the adapters and the command work with, where the public methods are not enough."""
     return run._loader
+
+
+def in_micro_batches(run: Batches, rows: int) -> Batches:
+    """A balanced run in which a step is one micro-batch of so many rows on every rank."""
+    loader = loader_of(run)
+    return Batches(dataclasses.replace(loader, accumulation=loader.schedule.share // rows))

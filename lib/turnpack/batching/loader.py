@@ -1,6 +1,7 @@
 """From the number of a step to this rank's Batch. `Batches`, its iterator and the adapters all work through this."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 import sys
@@ -8,10 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from turnpack.batching.collate import lay_out
+from turnpack.batching.plan.folding import folded
 from turnpack.batching.plan.order import shuffled
 from turnpack.batching.plan.packs import misfit
-from turnpack.batching.plan.samples import Plan
+from turnpack.batching.plan.samples import NO_SAMPLE, Plan, Sample
 from turnpack.batching.schedule import Schedule
 from turnpack.batching.table import ExampleTable, LazyChain
 from turnpack.values import Batch
@@ -28,6 +32,8 @@ class Loader:
         pad_id: The token on padding.
         start: Places before this one are left empty, as they were trained on before the run was resumed.
         chosen_rows: The rows of each batch that are built, if not all of them.
+        accumulation: Serves each balanced step in this many smaller steps, for a trainer that asks every rank for one
+            micro-batch at a time. Together they give each rank its own block of the whole step.
     """
 
     table: ExampleTable | LazyChain
@@ -36,6 +42,7 @@ class Loader:
     pad_id: int
     start: int = 0
     chosen_rows: tuple[int, ...] | None = None
+    accumulation: int = 1
 
     @property
     def end(self) -> int | None:
@@ -43,27 +50,45 @@ class Loader:
         return self.schedule.end(self.plan.per_epoch)
 
     @property
+    def step_size(self) -> int:
+        """The number of samples in a step over all ranks."""
+        return self.schedule.global_batch_size // self.accumulation
+
+    @property
+    def share(self) -> int:
+        """The number of samples in one rank's part of a step."""
+        return self.schedule.share // self.accumulation
+
+    @property
     def steps(self) -> int:
-        return sys.maxsize if self.end is None else -(-self.end // self.schedule.global_batch_size)
+        return sys.maxsize if self.end is None else -(-self.end // self.schedule.global_batch_size) * self.accumulation
 
     @property
     def own_rows(self) -> Sequence[int]:
-        return self.chosen_rows or range(self.schedule.share // self.schedule.samples_per_row)
+        return self.chosen_rows or range(self.share // self.schedule.samples_per_row)
 
     def __call__(self, step: int) -> Batch:
         return self.batch(self.rows(step))
 
     def samples(self, step: int, slots: range) -> list[list[int]]:
         """The examples of these samples of a step, counted over all ranks. A sample outside the run has none."""
-        first = self._checked(step) * self.schedule.global_batch_size
-        wanted = range(first + slots.start, first + slots.stop)
-        inside = range(max(wanted.start, self.start), min(wanted.stop, self.end or wanted.stop))
-        found = dict(zip(inside, self.plan.samples(inside), strict=True))
-        return [found.get(place, []) for place in wanted]
+        return [sample.examples for sample in self.planned(step, slots)]
+
+    def planned(self, step: int, slots: range) -> list[Sample]:
+        """As `samples`, but with the units that they are made of."""
+        step = self._checked(step)
+        if self.schedule.packing != "balanced":
+            return self._at(range(step * self.step_size + slots.start, step * self.step_size + slots.stop))
+        whole, turn = divmod(step, self.accumulation)
+        samples, share = self._balanced(whole), self.share
+        return [samples[(slot // share * self.accumulation + turn) * share + slot % share] for slot in slots]
 
     def rows(self, step: int) -> list[list[int]]:
         """The examples in each of this rank's rows."""
-        samples, each = self.samples(step, self.schedule.rank_slots), self.schedule.samples_per_row
+        samples, each = (
+            self.samples(step, range(self.schedule.rank * self.share, (self.schedule.rank + 1) * self.share)),
+            self.schedule.samples_per_row,
+        )
         return [list(itertools.chain(*samples[row * each : (row + 1) * each])) for row in self.own_rows]
 
     def batch(self, rows: Sequence[Sequence[int]]) -> Batch:
@@ -82,7 +107,7 @@ class Loader:
 
     def position(self, step: int) -> int:
         """The number of samples that are handed out before this step."""
-        return min(int(step) * self.schedule.global_batch_size, self.end or sys.maxsize)
+        return min(int(step) * self.step_size, self.end or sys.maxsize)
 
     def resumed(self, position: int) -> tuple[int, "Loader"]:
         """The step that holds this place, and a loader that leaves out the earlier places.
@@ -91,22 +116,47 @@ class Loader:
         then served again, and the places that were already trained on are left empty.
         """
         over = self.end is not None and position >= self.end
-        step = self.steps if over else position // self.schedule.global_batch_size
-        return step, dataclasses.replace(self, start=position)
+        step = self.steps if over else position // self.step_size
+        return step, dataclasses.replace(self, start=position if self.accumulation == 1 else 0)
 
     def identity(self, position: int = 0) -> dict[str, Any]:
         """All that a state saved at this position belongs to. Phases that have not begun are no part of that."""
         schedule, mixture = self.schedule, self.table.mixture
         begun = mixture.phases[: self.plan.begun(position)] if mixture else ()
         counts = {name: getattr(schedule, name) for name in ("seed", "seq_len", "global_batch_size", "align")}
-        order = [shuffled(place, self.plan.phases[0].count, schedule.seed) for place in range(4 * schedule.shuffle)]
-        return counts | {
-            "fingerprint": " ".join(phase.fingerprint for phase in begun) or self.table.fingerprint,
-            "packing": schedule.packing,
-            "shuffle": bool(schedule.shuffle),
-            "max_segments": (schedule.max_segments or 0) if schedule.is_packed else 0,
-            "order": " ".join(map(str, order)),
-        }
+        by_grain = schedule.shuffle and schedule.packing != "balanced"
+        order = [shuffled(place, self.plan.phases[0].count, schedule.seed) for place in range(4 * by_grain)]
+        balance = {"dense_cost": float(schedule.dense_cost)} if schedule.packing == "balanced" else {}
+        return (
+            counts
+            | balance
+            | {
+                "fingerprint": " ".join(phase.fingerprint for phase in begun) or self.table.fingerprint,
+                "packing": schedule.packing,
+                "shuffle": bool(schedule.shuffle),
+                "max_segments": (schedule.max_segments or 0) if schedule.is_packed else 0,
+                "order": " ".join(map(str, order)),
+            }
+        )
+
+    def _at(self, places: range) -> list[Sample]:
+        inside = range(max(places.start, self.start), min(places.stop, self.end or places.stop))
+        found = dict(zip(inside, self.plan.samples(inside), strict=True))
+        return [found.get(place, NO_SAMPLE) for place in places]
+
+    def _balanced(self, step: int) -> list[Sample]:
+        """A whole optimizer step in its folded order, the empty rows too. The latest is kept for its micro-batches."""
+        if (samples := self._latest.get(step)) is None:
+            size = self.schedule.global_batch_size
+            drawn = self._at(range(step * size, (step + 1) * size))
+            samples = [drawn[slot] for slot in folded(np.array([s.cost(self.schedule.dense_cost) for s in drawn]))]
+            self._latest.clear()
+            self._latest[step] = samples
+        return samples
+
+    @functools.cached_property
+    def _latest(self) -> dict[int, list[Sample]]:
+        return {}
 
     def _checked(self, step: int) -> int:
         """Grain wraps an index past the end around, which here would repeat data unnoticed."""

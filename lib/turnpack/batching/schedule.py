@@ -1,5 +1,6 @@
 """The settings of a run, and which places of the endless order each step covers."""
 
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
@@ -7,7 +8,15 @@ from typing import Literal, TypeAlias, get_args
 from turnpack.batching.plan.packs import require_geometry
 from turnpack.errors import require_choice, require_count
 
-Packing: TypeAlias = Literal["none", "in_batch", "offline"]
+Packing: TypeAlias = Literal["none", "in_batch", "offline", "balanced"]
+
+DENSE_COST = 57_000
+"""An example of `n` tokens costs `DENSE_COST * n + n**2`, as the dense layers and the attention of an 8B model do."""
+
+
+def require_dense_cost(value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"dense_cost must be a number of at least 0, such as {DENSE_COST}, but is {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,7 @@ class Schedule:
     align: int
     max_segments: int | None
     pad_to_longest: bool
+    dense_cost: float
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():  # numpy's integers would overflow at a late step
@@ -41,6 +51,7 @@ class Schedule:
         for name in "micro_batch_size", "epochs", "steps", "samples":
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
+        require_dense_cost(self.dense_cost)
         if (self.epochs not in (1, None)) + (self.steps is not None) + (self.samples is not None) > 1:
             raise ValueError("Give the length of the run as only one of epochs, steps and samples.")
         if self.rank >= self.world_size:
@@ -69,7 +80,7 @@ class Schedule:
     @property
     def is_packed(self) -> bool:
         """Whether a sample is a pack that is planned ahead, and not an example or a group."""
-        return self.packing == "offline"
+        return self.packing in ("offline", "balanced")
 
     @property
     def share(self) -> int:
@@ -91,8 +102,3 @@ class Schedule:
             return self.steps * self.global_batch_size
         total = self.samples or (self.epochs and self.epochs * per_epoch)
         return total - total % self.global_batch_size if total and self.drop_remainder else total
-
-    @property
-    def rank_slots(self) -> range:
-        """Which samples of each step are this rank's."""
-        return range(self.rank * self.share, (self.rank + 1) * self.share)

@@ -80,9 +80,9 @@ def plan_packs(
     room = seq_len // align
     sizes = sizes.astype(np.intp) if align == 1 else (sizes.astype(np.intp) + align - 1) // align
     if identities is None:
-        return _best_fit(sizes, room, max_segments or room)
+        return best_fit(sizes, room, max_segments or room)
     layers = _layers(np.asarray(identities))
-    plans = [_best_fit(sizes[layer], room, max_segments or room) for layer in layers]
+    plans = [best_fit(sizes[layer], room, max_segments or room) for layer in layers]
     members = [layer[plan.members] for layer, plan in zip(layers, plans, strict=True)]
     counts = np.concatenate([[0], *(np.diff(plan.offsets) for plan in plans)])
     return Packs(np.concatenate(members), np.cumsum(counts))
@@ -115,15 +115,20 @@ def _layers(identities: Ints) -> list[Ints]:
     return [together[layer::depth] for layer in range(depth)]
 
 
-def _best_fit(sizes: Ints, room: int, most: int) -> Packs:
+def longest_first(sizes: Ints, room: int) -> Ints:
     # A stable sort of 16-bit keys is a radix sort.
-    longest_first = np.argsort((room - sizes).astype(np.min_scalar_type(room)), kind="stable")
+    return np.argsort((room - sizes).astype(np.min_scalar_type(room)), kind="stable")
+
+
+def best_fit(sizes: Ints, room: int, most: int) -> Packs:
+    """Best-fit decreasing, into rows of `room` that hold at `most` so many."""
+    order = longest_first(sizes, room)
     first, packs, held, each = np.array(_moves(np.bincount(sizes), room, most)).T
-    pack = np.repeat(first, packs) + _ramps(packs)
+    pack = np.repeat(first, packs) + ramps(packs)
     held, each = np.repeat(held, packs), np.repeat(each, packs)
     offsets = np.concatenate([[0], np.cumsum(np.bincount(pack, each).astype(np.int64))])
-    members = np.empty_like(longest_first)
-    members[np.repeat(offsets[pack] + held, each) + _ramps(each)] = longest_first
+    members = np.empty_like(order)
+    members[np.repeat(offsets[pack] + held, each) + ramps(each)] = order
     return Packs(members, offsets)
 
 
@@ -155,7 +160,7 @@ def _moves(histogram: Ints, room: int, most: int) -> list[tuple[int, int, int, i
     return moves
 
 
-def _ramps(counts: Ints) -> Ints:
+def ramps(counts: Ints) -> Ints:
     """`0..c` for each count `c`, end to end."""
     ends = np.cumsum(counts)
     return np.arange(ends[-1]) - np.repeat(ends - counts, counts)

@@ -5,9 +5,11 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from turnpack.batching.plan.balanced import BalancedSamples, plan_balanced
 from turnpack.batching.plan.order import shuffled
 from turnpack.batching.plan.packs import plan_packs
 from turnpack.batching.plan.units import Units, units_of
@@ -23,28 +25,44 @@ class FixedSamples:
     Attributes:
         count: The number of samples.
         units: What they are made of, unless that is the elements of a lazy chain.
-        packs: The units of each sample, unless a sample is one unit.
+        members: The units of each sample, unless a sample is one unit.
         seed: Of the shuffle, if there is one.
     """
 
     count: int
     units: Units | None
-    packs: Sequence[Ints] | None
+    members: Sequence[Ints] | None
     seed: str | None
 
-    def samples(self, epoch: int, places: range) -> list[list[int]]:
-        """The examples at these places of the phase."""
+    def packs(self, epoch: int, places: range, in_run: int) -> list[list[int]]:
+        """The units at these places of the phase, wherever they fall in the run."""
         first = epoch * self.count
         chosen = places if self.seed is None else [shuffled(first + place, self.count, self.seed) for place in places]
-        packs = [[index] if self.packs is None else self.packs[index].tolist() for index in chosen]
-        return packs if self.units is None else [self.units.members(pack) for pack in packs]
+        return [[index] if self.members is None else self.members[index].tolist() for index in chosen]
+
+
+class Sample(NamedTuple):
+    """The units at one place of a run."""
+
+    units: Units | None
+    chosen: list[int]
+
+    @property
+    def examples(self) -> list[int]:
+        return self.chosen if self.units is None else self.units.members(self.chosen)
+
+    def cost(self, dense_cost: float) -> float:
+        return 0.0 if self.units is None else float(self.units.costs(np.array(self.chosen), dense_cost).sum())
+
+
+NO_SAMPLE = Sample(None, [])
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     """An endless run of epochs, each of which goes through the phases in order. Most runs have one phase."""
 
-    phases: Sequence[FixedSamples]
+    phases: Sequence[FixedSamples | BalancedSamples]
 
     @functools.cached_property
     def starts(self) -> list[int]:
@@ -55,14 +73,15 @@ class Plan:
     def per_epoch(self) -> int:
         return self.starts[-1]
 
-    def samples(self, places: range) -> list[list[int]]:
-        """The indices of the examples at each of these neighbouring places of the run."""
-        samples: list[list[int]] = []
-        while len(samples) < len(places):
-            epoch, place = divmod(places[len(samples)], self.per_epoch)
+    def samples(self, places: range) -> list[Sample]:
+        """The samples at these neighbouring places of the run."""
+        samples: list[Sample] = []
+        while rest := places[len(samples) :]:
+            epoch, place = divmod(rest.start, self.per_epoch)
             number = bisect.bisect_right(self.starts, place) - 1
             phase, first = self.phases[number], place - self.starts[number]
-            samples += phase.samples(epoch, range(first, min(first + len(places) - len(samples), phase.count)))
+            packs = phase.packs(epoch, range(first, min(first + len(rest), phase.count)), rest.start)
+            samples += [Sample(phase.units, pack) for pack in packs]
         return samples
 
     def begun(self, position: int) -> int:
@@ -90,14 +109,17 @@ def make_plan(table: ExampleTable | LazyChain, schedule: Schedule) -> Plan:
     )
 
 
-def _phase(units: Units, schedule: Schedule, number: int) -> FixedSamples:
+def _phase(units: Units, schedule: Schedule, number: int) -> FixedSamples | BalancedSamples:
     seed = _seed(schedule, number)
     if not schedule.is_packed:
         largest = 1 if units.examples is None else int(np.diff(units.examples.offsets).max())
         schedule.require_room_for(largest)
         return FixedSamples(len(units), units, None, seed)
     sizes, most = units.sizes(schedule.seq_len, schedule.align, schedule.max_segments)
-    packs = plan_packs(sizes, schedule.seq_len // schedule.align, max_segments=most, identities=units.identities)
+    room = schedule.seq_len // schedule.align
+    if schedule.packing == "balanced":
+        return plan_balanced(units, sizes, room, most, schedule.dense_cost, schedule.global_batch_size, seed)
+    packs = plan_packs(sizes, room, max_segments=most, identities=units.identities)
     return FixedSamples(len(packs), units, packs, seed)
 
 
