@@ -18,11 +18,11 @@ import click
 import turnpack
 from turnpack.batching.iterator import BatchIterator
 from turnpack.cli.main import main
-from turnpack.corpus.report import Count, Report
+from turnpack.corpus.report import Count, Report, SourceReport
 
 ROOT = Path(__file__).parents[1]
 MODULES = ["turnpack", *(f"turnpack_adapters.{name}" for name in ("hf", "jax", "megatron", "ray", "torch"))]
-HANDED_OUT = [BatchIterator, Report, Count]  # reached through public names, though they have none
+HANDED_OUT = [BatchIterator, Report, SourceReport, Count]  # reached through public names, though they have none
 PRIVATELY_MADE = [turnpack.Corpus, turnpack.Batches, turnpack.Recipe, *HANDED_OUT]
 
 

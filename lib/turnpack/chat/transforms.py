@@ -123,6 +123,8 @@ class Truncate:
     def __post_init__(self) -> None:
         require_count("max_len", self.max_len, 2)
         require_choice("overlong", self.overlong, get_args(Overlong))
+        if self.overlong == "chunk":
+            raise ValueError("overlong='chunk' makes several examples of a row, which only prepare() can. Use that.")
         require_choice("on_error", self.on_error, get_args(OnError))
 
     def __call__(self, example: Example | None) -> Example | None:

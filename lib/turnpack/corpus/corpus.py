@@ -1,11 +1,12 @@
 """Corpus: examples with known lengths, an account of their rows, and a fingerprint."""
 
+import dataclasses
 import functools
 import json
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any, overload
 
@@ -15,7 +16,7 @@ import xxhash
 from turnpack.batching.table import Tabulated, checked, origin_of, table_of
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.vision import Vision
-from turnpack.corpus.report import Count, Report, combined, measured
+from turnpack.corpus.report import Count, Report, SourceReport, by_source, combined, measured
 from turnpack.corpus.selection import Selection
 from turnpack.corpus.shard import Details, Piece, Shard, checksum, make_shard
 from turnpack.corpus.storage.manifest import Manifest, read_manifest
@@ -90,7 +91,9 @@ class Corpus(Tabulated[Selection]):
     @functools.cached_property
     def report(self) -> Report:
         """What became of the rows, and the sizes of the examples."""
-        return measured(self._table.accounts, self.lengths, self._table.column(lambda shard: shard.trained))
+        trained = self._table.column(lambda shard: shard.trained)
+        sources = dict(_source_reports(self._table, trained))
+        return dataclasses.replace(measured(self._table.accounts, self.lengths, trained), sources=sources)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -146,6 +149,16 @@ def announced(corpus: Corpus) -> Corpus:
     if accounts.cut or accounts.dropped or any(note.first for note in accounts.notes.values()):
         _log.warning("%s", accounts, extra={"report": True})
     return corpus
+
+
+def _source_reports(table: Selection, trained: Ints) -> Iterator[tuple[str, SourceReport]]:
+    if table.source_ids is None:
+        return
+    losses = np.bincount(table.source_ids, table.column(lambda shard: shard.weight_sums), len(table.sources))
+    for number, (name, size) in enumerate(zip(table.sources, table.source_sizes, strict=True)):
+        own = table.source_ids == number
+        share, passes = float(losses[number] / (losses.sum() or 1)), int(own.sum()) / (size or 1)
+        yield name, by_source(table.source_accounts[number], table.lengths[own], trained[own], share, passes)
 
 
 @functools.lru_cache(4)

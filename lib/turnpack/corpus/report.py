@@ -45,6 +45,7 @@ class Report:
         tokens: Tokens in them.
         trained_tokens: Those with a weight.
         lengths: The examples' `min`, `p50`, `p90`, `p99` and `max` length.
+        sources: For a mixture, the figures of each source by its name.
     """
 
     rows_read: int = 0
@@ -56,6 +57,7 @@ class Report:
     tokens: int = 0
     trained_tokens: int = 0
     lengths: Mapping[str, int] = field(default_factory=dict)
+    sources: Mapping[str, "SourceReport"] = field(default_factory=dict)
 
     @property
     def rows_kept(self) -> int:
@@ -77,7 +79,11 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         """Everything, as JSON values."""
         derived = ("rows_read", "rows_kept", "rows_cut", "rows_dropped", "trained_share")
-        return {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
+        values = {name: getattr(self, name) for name in derived} | dataclasses.asdict(self)
+        del values["sources"]
+        if self.sources:
+            values["sources"] = {name: own.as_dict() for name, own in self.sources.items()}
+        return values
 
     def __str__(self) -> str:
         lines = [
@@ -94,7 +100,20 @@ class Report:
             lines.append("lengths: " + ", ".join(f"{name} {length:,}" for name, length in self.lengths.items()))
         if self.tokenizers:
             lines.append("tokenized by: " + ", ".join(f"{name} {count:,}" for name, count in self.tokenizers.items()))
-        return "\n".join(lines)
+        return "\n".join([*lines, *_source_table(self.sources)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceReport(Report):
+    """One source of a mixture: what became of its rows, and the sizes of its examples there, with their repeats.
+
+    Attributes:
+        loss_share: Its share of the loss weight in one epoch of the mixture.
+        passes: How many times one epoch of the mixture goes through its examples.
+    """
+
+    loss_share: float
+    passes: float
 
 
 def combined(reports: Iterable[Report]) -> Report:
@@ -137,6 +156,23 @@ def measured(accounts: Report, lengths: Ints, trained: Ints) -> Report:
         trained_tokens=int(trained.sum()),
         lengths=dict(zip(_PERCENTILES, map(int, spread), strict=False)),
     )
+
+
+def by_source(accounts: Report, lengths: Ints, trained: Ints, loss_share: float, passes: float) -> SourceReport:
+    return SourceReport(**vars(measured(accounts, lengths, trained)), loss_share=loss_share, passes=passes)
+
+
+def _source_table(sources: Mapping[str, SourceReport]) -> list[str]:
+    if not sources:
+        return []
+    rows: list[tuple[str, ...]] = [
+        ("source", "rows", "cut", "dropped", "examples", "tokens", "trained", "of the loss", "passes")
+    ]
+    for name, own in sources.items():
+        counts = own.rows_read, own.rows_cut, own.rows_dropped, own.examples, own.tokens, own.trained_tokens
+        rows.append((str(name), *(f"{count:,}" for count in counts), f"{own.loss_share:.1%}", f"{own.passes:.2f}"))
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
 
 
 def to_stored(report: Report) -> dict[str, Any]:

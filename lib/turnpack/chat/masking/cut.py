@@ -4,9 +4,10 @@ import dataclasses
 from typing import Literal, TypeAlias
 
 from turnpack.errors import DataError
+from turnpack.fields import cut_extras
 from turnpack.values import Example
 
-Overlong: TypeAlias = Literal["turns", "truncate", "drop", "raise"]
+Overlong: TypeAlias = Literal["turns", "truncate", "drop", "raise", "chunk"]
 TOO_LONG = "too long"
 
 
@@ -20,6 +21,7 @@ def cut(example: Example, max_len: int, overlong: Overlong) -> Example:
         why = {"turns": ", and no whole answer fits", "truncate": ", and no trained token fits"}.get(overlong, "")
         other = next((way for way in ("turns", "truncate") if _cut_at(example, max_len, way)), None)
         advice = f"Raise max_len, or set overlong={other!r}" if other else "Raise max_len"
+        advice += ". To train all of a plain text, give prepare overlong='chunk'" * is_plain_text(example)
         raise DataError(f"{found}{why}. {advice}.", reason=TOO_LONG, origin=example.origin)
 
     images = example.media.images if example.media else ()
@@ -28,6 +30,32 @@ def cut(example: Example, max_len: int, overlong: Overlong) -> Example:
     media = dataclasses.replace(example.media, images=kept) if example.media and kept else None
     tokens, weights = example.tokens[:length], example.weights[:length]
     return dataclasses.replace(example, tokens=tokens, weights=weights, turn_ends=ends, media=media)
+
+
+def is_plain_text(example: Example) -> bool:
+    """Whether every token is a target, so that no part is a prompt which the rest depends on."""
+    return example.media is None and example.preference is None and bool(example.weights[1:].all())
+
+
+def chunks(example: Example, max_len: int) -> list[Example]:
+    """Pieces of at most `max_len` tokens, in which each target is trained exactly once.
+
+    Nothing predicts a piece's first token, so that repeats the last token of the piece before.
+
+    >>> [piece.tokens.tolist() for piece in chunks(Example([1, 2, 3, 4, 5, 6], [0, 1, 1, 1, 1, 1]), 3)]
+    [[1, 2, 3], [3, 4, 5], [5, 6]]
+    """
+
+    def piece(start: int, stop: int) -> Example:
+        weights = example.weights[start:stop].copy()
+        weights[0] = 0
+        ends = tuple(int(end) - start for end in example.turn_ends if start + 1 < end <= stop)
+        extras = cut_extras(example.extras, start, stop)
+        return dataclasses.replace(
+            example, tokens=example.tokens[start:stop], weights=weights, turn_ends=ends, extras=extras
+        )
+
+    return [piece(start, start + max_len) for start in range(0, len(example) - 1, max_len - 1)]
 
 
 def _cut_at(example: Example, max_len: int, way: str) -> int | None:

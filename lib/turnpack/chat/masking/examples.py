@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from turnpack.chat.masking.cut import TOO_LONG, Overlong, cut
+from turnpack.chat.masking.cut import TOO_LONG, Overlong, chunks, cut, is_plain_text
 from turnpack.chat.masking.masked import Masked
 from turnpack.chat.masking.weights import TrainOn, mask, trained_turns
 from turnpack.chat.values import Tokenized
@@ -71,8 +71,10 @@ def _fitted(example: Example, max_len: int, overlong: Overlong) -> tuple[list[Ex
     if not example.weights.any():
         text = "The row has nothing to train on. Give it an answer with a weight above 0, or change train_on."
         return [], DataError(text, reason="nothing to train")
+    if overlong == "chunk" and is_plain_text(example):
+        return chunks(example, max_len), None
     try:
-        shorter = cut(example, max_len, overlong)
+        shorter = cut(example, max_len, "turns" if overlong == "chunk" else overlong)
     except DataError as error:
         return [], error
     if example.weights[len(shorter) :].any():

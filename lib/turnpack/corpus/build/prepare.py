@@ -65,7 +65,8 @@ def prepare(
         chat: The model's format.
         max_len: The most tokens in an example.
         overlong: Cut a longer one after the last whole answer that fits (`"turns"`), keep its head
-            (`"truncate"`), `"drop"` it, or `"raise"`.
+            (`"truncate"`), `"drop"` it, or `"raise"`. `"chunk"` cuts plain text into pieces that train all of it,
+            and is `"turns"` for the other rows.
         train_on: Every answer (`"assistant"`), those after the last user message (`"last"`), or `"all"` tokens.
         history: Where a template rewrites earlier turns, start a new example wherever an answer would lose
             its reasoning (`"keep_reasoning"`), wherever it or its prompt would change (`"exact"`), or never
