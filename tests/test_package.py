@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import importlib
 import re
 import subprocess
@@ -17,12 +18,22 @@ SOURCES = {
     for top in ("lib", "adapters")
     for path in sorted((ROOT / top).rglob("*.py"))
 }
+# What each part of the library may import beside itself. A part that is not listed may import no other.
+SHARED = {"values", "fields", "keys", "errors", "notes", "progress"}
 MAY_IMPORT = {
-    "rows": {"rows"},
-    "batching": {"batching"},
-    "chat": {"chat", "rows"},
-    "corpus": {"corpus", "chat", "rows", "batching"},
-    "recipe": {"recipe", "corpus", "rows"},
+    "fields": {"keys"},
+    "values": {"fields"},
+    "errors": {"values"},
+    "notes": {"values"},
+    "compose": SHARED,
+    "rows": SHARED,
+    "batching": SHARED,
+    "chat": SHARED | {"rows"},
+    "corpus": SHARED | {"rows", "chat", "batching"},
+    "recipe": SHARED | {"rows", "corpus"},
+    "cli": SHARED | {"rows", "chat", "batching", "corpus", "recipe"},
+    "__init__": SHARED | {"compose", "rows", "chat", "batching", "corpus", "recipe"},
+    "__main__": {"cli"},
 }
 
 
@@ -47,9 +58,21 @@ def test_imports_run_one_way_and_only_adapters_import_frameworks():
         frameworks = {module.split(".")[0] for module in imported} & {"torch", "jax", "ray", "megatron"}
         allowed = {"_tensors": {"torch"}, "hf": {"torch"}, "megatron": {"torch", "megatron"}}.get(layer, {layer})
         assert frameworks <= (allowed if package == "turnpack_adapters" else set()), name
-        if package == "turnpack" and layer in MAY_IMPORT:
+        if package == "turnpack":
             layers = {module.split(".")[1] for module in imported if module.startswith("turnpack.")}
-            assert layers <= MAY_IMPORT[layer] | {"values", "errors", "notes", "keys", "progress"}, name
+            assert layers <= MAY_IMPORT.get(layer, set()) | {layer}, name
+            assert layer == "cli" or not any(module.startswith("turnpack_adapters") for module in imported), name
+
+
+def test_the_allowed_imports_have_no_circle():
+    assert list(graphlib.TopologicalSorter(MAY_IMPORT).static_order())
+
+
+def test_every_package_says_what_it_is_for_and_no_folder_is_crowded():
+    for name, path in SOURCES.items():
+        if path.name == "__init__.py":
+            assert ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))), name
+            assert len(list(path.parent.glob("*.py"))) <= 18, name
 
 
 def test_importing_turnpack_loads_no_heavy_library():

@@ -14,8 +14,8 @@ from turnpack.errors import require_choice, require_count
 from turnpack_adapters.megatron._bridge_run import BridgeRun
 from turnpack_adapters.megatron._loaders import Layout, Samples, Stream
 from turnpack_adapters.megatron._recipe import as_recipe, compare_step_size
-from turnpack_adapters.megatron._settings import setting
-from turnpack_adapters.megatron._splits import Splits, chosen_align, corpora, run
+from turnpack_adapters.megatron._settings import constant_step_size, setting
+from turnpack_adapters.megatron._splits import Splits, balanced_run, chosen_align, corpora, run
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class _Dealing:
     size: int
     align: int
     start: int = 0
+    balanced: bool = False
 
 
 @dataclass(kw_only=True)
@@ -36,7 +37,7 @@ class ChatProvider(Splits, DatasetProvider):
         data: A Corpus, what `prepare` takes, or a Recipe or its file. A recipe gives all three splits, and `seq_len`,
             `packing`, `seed`, `align` and `max_segments` where it has them.
         seq_len: The model's `seq_length`, and by default `prepare`'s `max_len`.
-        micro_batch_size: That of `train`, which is checked. Offline packing needs 1.
+        micro_batch_size: That of `train`, which is checked. Offline and balanced packing need 1.
         eval_micro_batch_size: That of `validation`, if it differs.
         packing: As for `batches`.
         model: Whose tokenizer and template to use; by default the trainer's tokenizer.
@@ -47,6 +48,7 @@ class ChatProvider(Splits, DatasetProvider):
         align: Any multiple of what the parallel sizes need; by default that itself.
         sequence_parallel: Whether `align` must allow for it under tensor parallelism.
         max_segments: The most examples in a row. It also fixes the size of the offsets, for CUDA graphs.
+        dense_cost: As for `batches`.
         chat_options: Further arguments of `ChatFormat`.
         prepare_options: Further arguments of `prepare`. Each split gets a folder of its own under `out`.
         pad_to_max_length: If false, a batch under `"none"` is only as wide as its longest example.
@@ -70,7 +72,7 @@ class ChatProvider(Splits, DatasetProvider):
         require_choice("dataloader_type", self.dataloader_type, ("external", "single"))
         for size in self._micro_batch_sizes:
             require_count("micro_batch_size", size)
-            if self.packing == "offline" and size > 1:
+            if self.is_packed and size > 1:
                 raise ValueError(f"Bridge takes one offline pack at a time, not {size}. Set micro_batch_size=1.")
 
     def finalize(self) -> None:
@@ -85,7 +87,8 @@ class ChatProvider(Splits, DatasetProvider):
         groups = context.pg_collection or ProcessGroupCollection.use_mpu_process_groups()
         align = chosen_align(self, self._alignment(groups.cp.size(), groups.tp.size()))
         eval_context = setting(bridge.cfg, "dist.eval_context_parallel_size") or groups.cp.size()
-        training = _Dealing(_data_group(groups), self.micro_batch_size, align, bridge.samples_consumed(self))
+        start, balanced = bridge.samples_consumed(self), self.packing == "balanced"
+        training = _Dealing(_data_group(groups), self.micro_batch_size, align, start, balanced)
         evaluation = _Dealing(
             bridge.eval_dp_group or training.group,
             self._micro_batch_sizes[1],
@@ -108,7 +111,7 @@ class ChatProvider(Splits, DatasetProvider):
 
     @property
     def enable_offline_packing(self) -> bool:
-        return self.packing == "offline"
+        return self.is_packed
 
     @property
     def enable_in_batch_packing(self) -> bool:
@@ -116,7 +119,7 @@ class ChatProvider(Splits, DatasetProvider):
 
     @property
     def offline_packing_specs(self) -> PackedSequenceSpecs | None:
-        if self.packing != "offline":
+        if not self.is_packed:
             return None
         return PackedSequenceSpecs(packed_sequence_size=self.seq_len, pad_cu_seqlens=self.max_segments is not None)
 
@@ -131,10 +134,14 @@ class ChatProvider(Splits, DatasetProvider):
 
     def _dataset(self, corpus: Corpus, count: int, dealing: _Dealing, bridge: BridgeRun) -> Samples | Stream:
         # A step of these Batches is one micro-batch on each rank, which is how Megatron's sampler deals samples.
-        ranks = dealing.group.size()
-        place = {"global_batch_size": dealing.size * ranks, "rank": dealing.group.rank(), "world_size": ranks}
-        narrow = self.packing == "none" and not self.pad_to_max_length
-        batches = run(self, corpus, count, dealing.align, pad_to_longest=narrow, **place)
+        rank, ranks = dealing.group.rank(), dealing.group.size()
+        if dealing.balanced:
+            size = constant_step_size(setting(bridge.cfg, "train"), setting(bridge.train_state, "step"), dealing.start)
+            batches = balanced_run(self, corpus, count, dealing.align, size, dealing.size, rank, ranks)
+        else:
+            place = {"global_batch_size": dealing.size * ranks, "rank": rank, "world_size": ranks}
+            narrow = self.packing == "none" and not self.pad_to_max_length
+            batches = run(self, corpus, count, dealing.align, pad_to_longest=narrow, **place)
         filled = self.max_segments is not None and not _builds_positions(bridge, corpus)
         layout = Layout(self.packing != "none", dealing.align, self.max_segments if filled else None)
         if self.dataloader_type == "single":

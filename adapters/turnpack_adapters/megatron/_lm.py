@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from turnpack.batching.collate import collate
 from turnpack.batching.plan.packs import alignment
-from turnpack.batching.schedule import Packing
-from turnpack.values import Batch
+from turnpack.batching.schedule import DENSE_COST, Packing
 from turnpack_adapters._extras import needs
 from turnpack_adapters.megatron._batch import to_megatron
 from turnpack_adapters.megatron._recipe import as_recipe, compare_step_size
-from turnpack_adapters.megatron._settings import require_per_token_loss, setting
-from turnpack_adapters.megatron._splits import Splits, chosen_align, corpora, has_validation, run
+from turnpack_adapters.megatron._settings import constant_step_size, require_per_token_loss, setting
+from turnpack_adapters.megatron._splits import Splits, balanced_run, chosen_align, corpora, has_validation, run
 
 if TYPE_CHECKING:
-    from turnpack import Batches, Corpus
+    from turnpack import Corpus
+    from turnpack.batching.loader import Loader
 
 # Megatron-LM broadcasts these alone, so any other key would exist on one tensor-parallel rank only.
 _KEYS = ("tokens", "labels", "loss_mask", "position_ids", "cu_seqlens", "max_seqlen")
@@ -36,6 +35,7 @@ def megatron_lm_provider(
     align: int | None = None,
     sequence_parallel: bool = True,
     max_segments: int | None = None,
+    dense_cost: float = DENSE_COST,
     chat_options: Mapping[str, Any] | None = None,
     prepare_options: Mapping[str, Any] | None = None,
     allow_micro_batch_mean: bool = False,
@@ -56,6 +56,7 @@ def megatron_lm_provider(
         align=align,
         sequence_parallel=sequence_parallel,
         max_segments=max_segments,
+        dense_cost=dense_cost,
         chat_options=dict(chat_options or {}),
         prepare_options=dict(prepare_options or {}),
     )
@@ -66,7 +67,7 @@ def megatron_lm_provider(
         compare_step_size(as_recipe(data), setting(args, "global_batch_size"))
         if not allow_micro_batch_mean and not setting(args, "skip_train"):
             require_per_token_loss(args, args, "pass --calculate-per-token-loss")
-        return _datasets(splits, counts)
+        return _datasets(splits, counts, args)
 
     return provide
 
@@ -75,12 +76,11 @@ def megatron_lm_provider(
 class _Rows:
     """Rows of a fixed shape, as Megatron-LM stacks them with torch's default collate function.
 
-    Those past the end of `batches` are empty.
+    Those past the end of the run are empty.
     """
 
-    batches: "Batches"
+    loader: "Loader"
     count: int
-    empty: Batch
     packed: bool
     max_segments: int | None
     split: Any  # by which Megatron-LM chooses the micro-batch size
@@ -89,18 +89,22 @@ class _Rows:
         return self.count
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        place = range(self.count)[index]
-        batch = self.batches[place] if place < len(self.batches) else self.empty
+        step, slot = divmod(range(self.count)[index], self.loader.step_size)
+        batch = self.loader.batch(
+            self.loader.samples(step, range(slot, slot + 1)) if step < self.loader.steps else [[]]
+        )
         inputs = to_megatron(batch, packed=self.packed, dialect="megatron_lm", max_segments=self.max_segments)
         if "visual_inputs" in inputs:
             raise ValueError(f"Sample {index} has an image, but Megatron-LM's GPT step takes none. Use ChatProvider.")
         return {name: inputs[name][0] for name in _KEYS if name in inputs}
 
 
-def _datasets(splits: Splits, counts: Sequence[int | None]) -> tuple[_Rows | None, ...]:
+def _datasets(splits: Splits, counts: Sequence[int | None], args: Any) -> tuple[_Rows | None, ...]:
     with needs("megatron-core"):
         from megatron.core import parallel_state
         from megatron.core.datasets.utils import Split
+
+    from turnpack.batching.dataset import loader_of
 
     needed = alignment(
         context_parallel=parallel_state.get_context_parallel_world_size(),
@@ -108,16 +112,22 @@ def _datasets(splits: Splits, counts: Sequence[int | None]) -> tuple[_Rows | Non
         sequence_parallel=splits.sequence_parallel,
     )
     align = chosen_align(splits, needed)
+    ranks = parallel_state.get_data_parallel_world_size()
     # Megatron-LM itself joins the rows of a micro-batch that has offsets, which is all the in-batch packing
     # that its buffers of a fixed shape allow.
-    packing = "none" if splits.packing == "in_batch" else splits.packing
+    packing = "offline" if splits.is_packed else "none"
 
     def rows(corpus: "Corpus", count: int | None, split: Any) -> _Rows:
-        batches = run(splits, corpus, count, align, packing=packing, global_batch_size=1)
+        if splits.packing == "balanced" and split is Split.train:
+            size = constant_step_size(args, setting(args, "iteration"), setting(args, "consumed_train_samples"))
+            each = setting(args, "micro_batch_size") or 1
+            loader = loader_of(balanced_run(splits, corpus, count, align, size, each, 0, ranks))
+        else:
+            loader = loader_of(run(splits, corpus, count, align, packing=packing, global_batch_size=1))
         if count is None:  # a rank with fewer rows than the others would evaluate its first one twice
-            count = len(batches) + -len(batches) % parallel_state.get_data_parallel_world_size()
-        empty = collate([[]], seq_len=splits.seq_len, pad_id=corpus.pad_id or 0)
-        return _Rows(batches, count, empty, splits.packing != "none", splits.max_segments, split)
+            count = loader.steps * loader.step_size
+            count += -count % ranks
+        return _Rows(loader, count, splits.packing != "none", splits.max_segments, split)
 
     wanted = zip(corpora(splits, counts, _tokenizer), counts, Split, strict=True)
     return tuple(None if corpus is None else rows(corpus, count, split) for corpus, count, split in wanted)

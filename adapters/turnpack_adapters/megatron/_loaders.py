@@ -35,7 +35,7 @@ class Stream(Iterator[dict[str, Any]]):
     def __init__(self, batches: Batches, layout: Layout, workers: int, start: int) -> None:
         self._iterator, self._layout = batches.iterate(workers=workers), layout
         self._iterator.set_state(self._iterator.get_state() | {"position": start})
-        self._unconfirmed = start
+        self._unconfirmed, self._balanced = start, loader_of(batches).schedule.packing == "balanced"
 
     def __next__(self) -> dict[str, Any]:
         if self._unconfirmed:
@@ -51,8 +51,9 @@ class Stream(Iterator[dict[str, Any]]):
         return self._iterator.get_state()
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
-        # That size follows the number of ranks here, and has no bearing on the order of the samples.
-        self._iterator.set_state({**state, "global_batch_size": self.save_state()["global_batch_size"]})
+        # Unless steps are balanced, that size follows the number of ranks here, and has no bearing on the order.
+        size = {} if self._balanced else {"global_batch_size": self.save_state()["global_batch_size"]}
+        self._iterator.set_state({**state, **size})
         self._unconfirmed = 0
 
 
@@ -70,7 +71,7 @@ class Samples:
 
     def __getitem__(self, place: int) -> list[int]:
         loader = loader_of(self.batches)
-        step, slot = divmod(range(self.count)[place], loader.schedule.global_batch_size)
+        step, slot = divmod(range(self.count)[place], loader.step_size)
         return loader.samples(step, range(slot, slot + 1))[0]
 
     def collate_fn(self, samples: Sequence[list[int]]) -> dict[str, Any]:

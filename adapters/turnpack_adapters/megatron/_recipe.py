@@ -7,7 +7,7 @@ from typing import Any
 from turnpack import Recipe
 from turnpack.recipe.paths import is_recipe
 
-_SHARED = ("seq_len", "packing", "seed", "align", "max_segments")
+_SHARED = ("seq_len", "packing", "seed", "align", "max_segments", "dense_cost")
 _OF_THE_RECIPE = {
     "model": "chat",
     "chat_options": "chat",

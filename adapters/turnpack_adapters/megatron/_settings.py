@@ -12,6 +12,22 @@ def setting(config: Any, path: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), config)
 
 
+def constant_step_size(train: Any, steps_done: int | None, samples_done: int | None) -> int | None:
+    """The global batch size, if it can be seen. Balanced steps are dealt for one size, so another would repeat rows."""
+    size = setting(train, "global_batch_size")
+    for name in "rampup_batch_size", "step_batch_size_schedule":
+        if setting(train, name):
+            raise ValueError(f"packing='balanced' needs steps of one size. Take out {name}, or use packing='offline'.")
+    if size and steps_done and samples_done and steps_done * size != samples_done:
+        raise ValueError(
+            f"The checkpoint has trained on {samples_done} samples in {steps_done} steps, but a step now has {size}. "
+            "The order of packing='balanced' depends on the global batch size, so keep the earlier one."
+        )
+    if size is None:
+        _log.warning("Megatron's global batch size cannot be seen, so only the ranks of one micro-batch are balanced.")
+    return size
+
+
 def require_per_token_loss(model: Any, train: Any, change: str) -> None:
     """Without it, Megatron gives each micro-batch the same weight, however few tokens it trains.
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import turnpack
 from turnpack.batching.plan.packs import require_geometry
-from turnpack.batching.schedule import Packing
+from turnpack.batching.schedule import DENSE_COST, Packing, require_dense_cost
 from turnpack.errors import DataError, require_choice
 from turnpack.recipe.recipe import held_out_of
 from turnpack_adapters.megatron._recipe import as_recipe, other_settings, shared_settings
@@ -33,6 +33,7 @@ class Splits:
     align: int | None = None
     sequence_parallel: bool = True
     max_segments: int | None = None
+    dense_cost: float = DENSE_COST
     chat_options: dict[str, Any] = field(default_factory=dict)
     prepare_options: dict[str, Any] = field(default_factory=dict)
 
@@ -43,6 +44,12 @@ class Splits:
             raise ValueError("The provider has no seq_len. Give it the model's seq_length, here or in a recipe.")
         require_choice("packing", self.packing, get_args(Packing))
         require_geometry(self.seq_len, 1 if self.align is None else self.align, self.max_segments)
+        require_dense_cost(self.dense_cost)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a sample is a pack that is planned ahead."""
+        return self.packing in ("offline", "balanced")
 
 
 def chosen_align(splits: Splits, needed: int) -> int:
@@ -77,10 +84,30 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
 
 def run(splits: Splits, corpus: "Corpus", samples: int | None, align: int, **options: Any) -> "Batches":
     """`corpus`, repeated to `samples` or else once. The order does not depend on the batch sizes in `options`."""
-    shared = {name: getattr(splits, name) for name in ("seq_len", "packing", "seed", "max_segments")}
+    shared = {name: getattr(splits, name) for name in ("seq_len", "seed", "max_segments", "dense_cost")}
+    shared["packing"] = "offline" if splits.is_packed else splits.packing  # only training is worth balancing
     if recipe := as_recipe(splits.data):
         shared |= other_settings(recipe)
     return turnpack.batches(corpus, samples=samples, align=align, **shared | options)
+
+
+def balanced_run(
+    splits: Splits,
+    corpus: "Corpus",
+    samples: int | None,
+    align: int,
+    size: int | None,
+    rows: int,
+    rank: int,
+    ranks: int,
+) -> "Batches":
+    """Balanced steps of `size` samples, served as Megatron deals them: `rows` to each rank in turn."""
+    from turnpack.batching.dataset import in_micro_batches
+
+    size = size or rows * ranks
+    place = {"global_batch_size": size, "micro_batch_size": rows, "rank": rank, "world_size": ranks}
+    whole_steps = samples and samples + -samples % size
+    return in_micro_batches(run(splits, corpus, whole_steps, align, packing="balanced", **place), rows)
 
 
 def has_validation(splits: Splits) -> bool:
