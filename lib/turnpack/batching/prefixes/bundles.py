@@ -1,0 +1,132 @@
+"""Joins units that share a prefix into bundles, which are then packed like any other unit."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from turnpack.batching.collate import slots
+from turnpack.batching.plan.packs import Packs, ramps
+from turnpack.batching.plan.units import Units
+from turnpack.batching.prefixes.contexts import branches_of, context_of, overlap, shared_slots
+from turnpack.batching.prefixes.sorting import sort_contexts
+from turnpack.batching.table import ExampleTable
+from turnpack.values import Example, ExampleArrays, Ints
+
+_READ_AT_ONCE = 256  # units
+
+
+def bundlings(table: ExampleTable, units: Units, seq_len: int, align: int, max_segments: int | None) -> Iterator[Units]:
+    """Yields a few ways to bundle the units, and last the units as they are. The one that packs best is to be used.
+
+    Bundles as long as a row repeat the fewest prefixes, but shorter ones fill the rows better.
+    """
+    chain = _Chain.of(table, _with_shared_prompts(table, units, align), align)
+    if chain.shared.any() or (chain.units.slots != units.slots).any():
+        for room in seq_len, seq_len // 2:
+            yield chain.bundled(chain.cuts(room, max_segments))
+    yield units
+
+
+@dataclass(frozen=True, eq=False)
+class _Chain:
+    """The distinct units in depth-first order, in which any stretch can be a bundle.
+
+    A mixture's copies must not meet in a row. So only units that have the same number of copies are bundled, and the
+    bundle is then copied as a whole.
+
+    Attributes:
+        by_identity: All units, with the copies of each next to one another.
+        places: For each link of the chain, where its first copy is in `by_identity`.
+        copies: For each link, its number of copies.
+        shared: For each link, the slots that it saves if it is in a bundle with the link before.
+    """
+
+    units: Units
+    by_identity: Ints
+    places: Ints
+    copies: Ints
+    shared: Ints
+
+    @classmethod
+    def of(cls, table: ExampleTable, units: Units, align: int) -> "_Chain":
+        identities = np.arange(len(units)) if units.identities is None else units.identities
+        by_identity = np.argsort(identities, kind="stable")
+        _, places, copies = np.unique(identities[by_identity], return_index=True, return_counts=True)
+        order, overlaps = sort_contexts(lambda some: map(_stem, _read(table, units, by_identity[places[some]])), copies)
+        return cls(units, by_identity, places[order], copies[order], shared_slots(overlaps, align))
+
+    @functools.cached_property
+    def _links(self) -> Ints:
+        return self.by_identity[self.places]
+
+    @functools.cached_property
+    def _examples(self) -> Packs:
+        count, first = len(self.units), self.units.first
+        return self.units.examples or Packs(np.arange(first, first + count), np.arange(count + 1))
+
+    def cuts(self, room: int, max_segments: int | None) -> Ints:
+        """The first link of each bundle. A bundle ends with its tree, or when it has no room for the next link."""
+        links = np.arange(len(self.places))
+        sizes = self.units.slots[self._links]
+        own = np.cumsum(sizes - self.shared)
+        roots = np.append(np.flatnonzero(self.shared == 0), len(links))
+        stops = np.minimum(np.searchsorted(own, own - sizes + room, "right"), roots[np.cumsum(self.shared == 0)])
+        if max_segments:
+            counts = np.diff(self._examples.offsets)[self._links]
+            held = np.cumsum(counts)
+            stops = np.minimum(stops, np.searchsorted(held, held - counts + max_segments, "right"))
+        stops, firsts = np.maximum(stops, links + 1), [0]
+        while (stop := stops.item(firsts[-1])) < len(links):
+            firsts.append(stop)
+        return np.array(firsts)
+
+    def bundled(self, firsts: Ints) -> Units:
+        """The bundles that begin at these links, each as often as its links have copies."""
+        units, links, shared = self.units, self._links, self.shared.copy()
+        shared[firsts] = 0
+        sizes = units.slots[links].astype(np.int64)
+        attention = np.square(sizes, dtype=np.float64) if units.attention is None else units.attention[links]
+        copies = self.copies[firsts]
+        bundles = np.repeat(np.arange(len(firsts)), copies)
+        counts = np.diff(firsts, append=len(links))[bundles]
+        places = self.places[np.repeat(firsts[bundles], counts) + ramps(counts)] + np.repeat(ramps(copies), counts)
+        members, groups = self.by_identity[places], self._examples
+        each = np.diff(groups.offsets)[members]
+        return Units(
+            slots=np.add.reduceat(sizes - shared, firsts)[bundles],
+            examples=Packs(
+                groups.members[np.repeat(groups.offsets[members], each) + ramps(each)],
+                np.append(0, np.cumsum(each)[np.cumsum(counts) - 1]),
+            ),
+            attention=np.add.reduceat(attention - np.square(shared, dtype=np.float64), firsts)[bundles],
+            identities=None if units.identities is None else bundles,
+        )
+
+
+def _with_shared_prompts(table: ExampleTable, units: Units, align: int) -> Units:
+    """The same units, where a group takes only the slots that it needs as a tree."""
+    if units.examples is None:
+        return units
+    sizes, attention = np.zeros(len(units), np.int64), np.zeros(len(units))
+    for unit, group in enumerate(_read(table, units, np.arange(len(units)))):
+        for index, shared in branches_of([context_of(example) for example in group], align):
+            length = slots(len(group[index]), align)
+            sizes[unit] += length - shared
+            attention[unit] += length**2 - shared**2
+    return replace(units, slots=sizes, attention=attention)
+
+
+def _read(table: ExampleTable, units: Units, chosen: Ints) -> Iterator[list[Example | ExampleArrays]]:
+    """Yields the examples of each of these units."""
+    for start in range(0, len(chosen), _READ_AT_ONCE):
+        members = [units.members([unit]) for unit in chosen[start : start + _READ_AT_ONCE].tolist()]
+        examples = iter(table.read(list(itertools.chain(*members))))
+        yield from (list(itertools.islice(examples, len(own))) for own in members)
+
+
+def _stem(examples: list[Example | ExampleArrays]) -> Ints:
+    """The context that all examples of a unit have in common."""
+    return functools.reduce(lambda stem, context: stem[: overlap(stem, context)], map(context_of, examples))

@@ -1,0 +1,74 @@
+"""Which slots of a few examples can be shared, and the order that lays them out as trees."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from turnpack.values import Example, ExampleArrays, Ints
+
+LEAST_OVERLAP = 32
+"""A shorter overlap is not shared. Nearly all chats have one, and it saves too little to decide their rows."""
+
+
+class Branch(NamedTuple):
+    """The example with the number `example`, whose first `shared` slots are those of the branch before it."""
+
+    example: int
+    shared: int
+
+
+def context_of(example: Example | ExampleArrays) -> Ints:
+    """The tokens of the slots that an example may share: all before the slot that predicts its first trained token.
+
+    An example keeps at least one slot. One with media shares nothing, as the same placeholders stand for other pixels.
+
+    >>> context_of(Example([5, 6, 7, 8], [0, 0, 0, 1])).tolist()
+    [5, 6]
+    """
+    if example.media:
+        return example.tokens[:0]
+    return example.tokens[: _first_true(example.weights[1:] != 0)]
+
+
+def overlap(one: Ints, other: Ints) -> int:
+    """The length of the common prefix."""
+    return _first_true(one[: len(other)] != other[: len(one)])
+
+
+def shared_slots(overlaps: Ints, align: int) -> Ints:
+    """How much of each overlap is shared. Rounding it down keeps every branch a multiple of `align` from its root."""
+    return np.where(overlaps < LEAST_OVERLAP, 0, overlaps // align * align)
+
+
+def branches_of(contexts: Sequence[Ints], align: int) -> list[Branch]:
+    """Lays out the trie of these contexts depth first. Wherever there is a choice, the earlier example comes first."""
+    order = sorted(range(len(contexts)), key=lambda index: contexts[index].tobytes())
+    overlaps = np.array([overlap(contexts[a], contexts[b]) for a, b in itertools.pairwise(order)], np.int64)
+    # The nodes on the way to the latest context, each as its depth and the branches of each of its subtrees.
+    path: list[tuple[int, list[list[Branch]]]] = []
+    subtree: list[Branch] = []
+    for index, depth in zip(order, [*shared_slots(overlaps, align).tolist(), -1], strict=False):
+        subtree = [Branch(index, 0)]
+        while path and path[-1][0] > depth:
+            fork, siblings = path.pop()
+            subtree = _joined([*siblings, subtree], fork)
+        if not path or path[-1][0] < depth:
+            path.append((depth, []))
+        path[-1][1].append(subtree)
+    return subtree
+
+
+def _joined(subtrees: list[list[Branch]], fork: int) -> list[Branch]:
+    """One tree of subtrees that have `fork` slots in common. Each begins with its earliest example."""
+    tree, *others = sorted(subtrees)
+    for first, *rest in others:
+        tree += Branch(first.example, fork), *rest
+    return tree
+
+
+def _first_true(flags: np.ndarray) -> int:
+    """The index of the first true flag, or else their number."""
+    index = int(flags.argmax()) if len(flags) else 0
+    return index if len(flags) and flags[index] else len(flags)
