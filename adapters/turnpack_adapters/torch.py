@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from turnpack.batching.prefixes.trees import find_branches, require_trees
+from turnpack.errors import require_count
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
-from turnpack_adapters._tensors import Device, as_batch, tensors
+from turnpack_adapters._tensors import Device, as_batch, tensor, tensors
 
 with needs("turnpack[torch]"):
     import torch
@@ -15,7 +17,7 @@ with needs("turnpack[torch]"):
 if TYPE_CHECKING:
     from turnpack.batching.iterator import BatchIterator
 
-__all__ = ["Prefetcher", "to_torch"]
+__all__ = ["Prefetcher", "to_torch", "tree_mask", "tree_mask_mod", "tree_varlen"]
 
 
 def to_torch(batch: Batch, device: Device = None) -> dict[str, torch.Tensor]:
@@ -28,6 +30,63 @@ def to_torch(batch: Batch, device: Device = None) -> dict[str, torch.Tensor]:
     tensor([[6, 7, 0]])
     """
     return tensors(as_batch(batch), device)
+
+
+def tree_mask(batch: Mapping[str, Any], *, window: int | None = None) -> torch.Tensor:
+    """bool `[rows, 1, width, width]` for a batch with shared prefixes: true where a query may see a key.
+
+    It takes the arguments of `tree_mask_mod`. Every query sees itself, so no softmax is over nothing.
+
+    >>> tree = {"position_ids": torch.tensor([[0, 1, 1]]), "subtree_end": torch.tensor([[3, 2, 3]])}
+    >>> tree_mask(tree)[0, 0].int().tolist()
+    [[1, 0, 0], [1, 1, 0], [1, 0, 1]]
+    """
+    sees, ends = tree_mask_mod(batch, window=window), torch.as_tensor(batch["subtree_end"])
+    rows, slots = (torch.arange(size, device=ends.device) for size in ends.shape)
+    return sees(rows[:, None, None, None], None, slots[:, None], slots)
+
+
+def tree_mask_mod(batch: Mapping[str, Any], *, window: int | None = None) -> Callable[..., torch.Tensor]:
+    """The same mask as a `mask_mod` of FlexAttention, for its `create_block_mask`.
+
+    Args:
+        batch: What `to_torch` gives for a Batch with shared prefixes. The mask is on its device.
+        window: For a sliding layer, how many tokens a query sees, counting itself.
+    """
+    require_trees(batch)
+    if window is not None:
+        require_count("window", window)
+    ends, positions = torch.as_tensor(batch["subtree_end"]), torch.as_tensor(batch["position_ids"])
+
+    def sees(row: torch.Tensor, _head: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        seen = (key <= query) & (query < ends[row, key])
+        return seen if window is None else seen & (positions[row, query] - window < positions[row, key])
+
+    return sees
+
+
+class _Varlen(NamedTuple):
+    key_indices: torch.Tensor
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+def tree_varlen(batch: Batch, device: Device = None) -> _Varlen:
+    """What variable-length flash attention needs for a Batch with shared prefixes, whose rows are laid end to end.
+
+    Each branch is a sequence of queries. Its keys and values are gathered by `key_indices`, and are those of its whole
+    example. So the kernel must align its causal mask at the bottom right, as FlashAttention does since version 2.1.
+
+    Returns:
+        A named tuple of `key_indices`, `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`.
+    """
+    require_trees(batch)
+    branches = find_branches(as_batch({name: batch[name] for name in ("example_ids", "position_ids")}))
+    offsets = branches.query_offsets, branches.key_offsets
+    longest = [int((each[1:] - each[:-1]).max()) for each in offsets]
+    return _Varlen(tensor(branches.key_indices, device), *(tensor(each, device) for each in offsets), *longest)
 
 
 @dataclass(frozen=True)

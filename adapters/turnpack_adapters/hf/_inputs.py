@@ -5,6 +5,7 @@ from typing import Any
 from turnpack.batching.labels import IGNORED, unshifted_labels
 from turnpack.batching.media import processor_arrays
 from turnpack.batching.offsets import dense_offsets, require_unpacked, sequence_indices
+from turnpack.batching.prefixes.trees import refuse_trees
 from turnpack.values import Batch
 from turnpack_adapters._tensors import Device, as_batch, tensor, tensors
 
@@ -29,6 +30,7 @@ def to_hf(
     >>> inputs["labels"], inputs["position_ids"]
     (tensor([[-100,    6,    7, -100,    9]]), tensor([[0, 1, 2, 0, 1]]))
     """
+    refuse_trees(batch, "to_hf", "convert them with for_model(model)")
     batch = as_batch(batch)
     labels = unshifted_labels(batch, "the loss of transformers")
     divisor = (labels != IGNORED).sum() if total_weight is None else total_weight

@@ -3,10 +3,13 @@
 A model comes in, and a function from a Batch to that model's keyword arguments comes out. Models differ too much for
 a table of their names to stay right, so the model itself is tested.
 
-1. `layouts.py` has the ways to pass a Batch: position ids, `cu_seqlens`, a 4D mask, or one example a row.
+1. `layouts.py` has the ways to pass a Batch: position ids, `cu_seqlens`, a 4D mask from `masks.py`, or one
+   example a row.
 2. `runner.py` runs the model without changing it, and `probe.py` uses that to test one layout.
 3. `length_limits.py` reads from the config the lengths at which the model may start to behave differently.
-4. `layout_search.py` takes the cheapest layout that passes, and `convert.py` applies it to each Batch.
+4. `layout_search.py` takes the cheapest layout that passes, and `tree_search.py` the mask for shared prefixes.
+5. `convert.py` applies them to each Batch.
 
-This package may import turnpack, torch, transformers and `to_hf`'s module. It knows nothing of the Trainer.
+This package may import turnpack, torch, transformers, `to_hf`'s module and the torch adapter.
+It knows nothing of the Trainer.
 """

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from turnpack.batching.labels import IGNORED, unshifted_labels
+from turnpack.batching.prefixes.trees import example_lengths, has_trees
 from turnpack.batching.slicing import image_keys
 from turnpack.values import Batch
 from turnpack_adapters._tensors import Device, as_batch, tensor
@@ -17,9 +18,10 @@ from turnpack_adapters.hf._for_model.layout_search import (
     find_limits,
     make_probe,
 )
-from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, example_lengths
+from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, unpacked
 from turnpack_adapters.hf._for_model.probe import LossKind, Probe
 from turnpack_adapters.hf._for_model.runner import AcceptedArguments, ModelRunner
+from turnpack_adapters.hf._for_model.tree_search import choose_for_trees
 
 
 def for_model(model: torch.nn.Module) -> Callable[..., dict[str, Any]]:
@@ -32,6 +34,9 @@ def for_model(model: torch.nn.Module) -> Callable[..., dict[str, Any]]:
     a row. The model's mode, its gradients and the random state stay as they were. Call it once the model has its
     final dtype, device and attention implementation. If the model is sharded, call it on every rank.
 
+    The function also takes batches made with `share_prefixes=True`, for which it passes a mask. It raises `ValueError`
+    on those if the model has a layer that does not obey one.
+
     Args:
         model: A causal model of transformers, also inside PEFT, `DistributedDataParallel`, FSDP or `torch.compile`.
 
@@ -39,7 +44,7 @@ def for_model(model: torch.nn.Module) -> Callable[..., dict[str, Any]]:
         ValueError: If no layout is exact, or the model's loss is not the cross-entropy of the next token.
     """
     probe = make_probe(ModelRunner.of(model))
-    inputs = ExactInputs(probe)
+    inputs = ExactInputs(probe, trees=True)
     loss = probe.loss(inputs.text.layout)
     if loss == "other":
         raise ValueError(
@@ -54,18 +59,23 @@ class ExactInputs:
     """Makes inputs under which one model gives each example the logits that it has alone.
 
     It keeps a reference to the model only if that takes images, in order to test it on the first batch with images.
+
+    Args:
+        probe: Tests the model.
+        trees: Whether batches with shared prefixes may come.
     """
 
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: Probe, trees: bool) -> None:
         model, config = probe.model, probe.model.base.config
         self.limits = find_limits(probe)
         self.text = choose_for_text(probe, self.limits)
+        self._trees = choose_for_trees(probe, self.limits) if trees else "it has not been tested for them"
+        self._name = type(model.base).__name__
         self._accepted, self._vocabulary = AcceptedArguments.of(model.base.forward), _vocabulary_size(model)
         self._probe: Probe | None = probe if config.get_text_config() is not config else None
         # The ranks of a sharded model meet their first image at different steps, so they could not probe together.
-        self._images: VerifiedLayout | None = (
-            VerifiedLayout(UNPACKED) if model.is_sharded or self.text.layout is UNPACKED else None
-        )
+        self._is_sharded = model.is_sharded
+        self._with_images: dict[VerifiedLayout, VerifiedLayout] = {}
 
     def __call__(self, batch: Batch, device: Device, packed: bool = True) -> tuple[Batch, dict[str, Any]]:
         """Returns the batch rearranged into the rows that the model gets, and the model's inputs without labels."""
@@ -83,12 +93,17 @@ class ExactInputs:
         return arranged, self._accepted.keep(layout.inputs(arranged, device, rope_index))
 
     def _layout(self, batch: Batch) -> Layout:
+        text = self._trees if has_trees(batch) else self.text
+        if isinstance(text, str):
+            raise ValueError(f"Shared prefixes cannot be exact on this {self._name}: {text}.")
         if self._probe is None or not image_keys(batch):
-            return self.text.for_batch(batch)
-        if self._images is None and torch.utils.data.get_worker_info():  # which must not run the model
-            return UNPACKED
-        self._images = self._images or choose_for_images(self._probe, self.text, batch)
-        return self._images.for_batch(batch)
+            return text.for_batch(batch)
+        if text not in self._with_images:
+            # A DataLoader's worker must not run the model.
+            if self._is_sharded or text.layout is UNPACKED or torch.utils.data.get_worker_info():
+                return UNPACKED
+            self._with_images[text] = choose_for_images(self._probe, text, unpacked(batch) if has_trees(batch) else batch)
+        return self._with_images[text].for_batch(batch)
 
 
 class _Converter:

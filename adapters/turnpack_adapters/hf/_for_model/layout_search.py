@@ -11,14 +11,16 @@ import numpy as np
 import torch
 
 from turnpack import Batch, collate
+from turnpack.batching.prefixes.trees import example_lengths
 from turnpack.batching.slicing import per_token_keys, take_rows
-from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, Layout, Mask4D, example_lengths
+from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, Layout
 from turnpack_adapters.hf._for_model.length_limits import LengthLimits
+from turnpack_adapters.hf._for_model.masks import Mask4D
 from turnpack_adapters.hf._for_model.probe import SHORT_WIDTH, Probe, SwapTrial
 from turnpack_adapters.hf._for_model.runner import ForwardFailed, ModelRunner
 
 _log = logging.getLogger("turnpack")
-_ALWAYS_PROBED, _MOST_PROBED = 256, 2048  # widths
+ALWAYS_PROBED, MOST_PROBED = 256, 2048  # widths
 _PROBED_LENGTH = 70
 
 
@@ -109,7 +111,7 @@ def choose_for_images(probe: Probe, text: VerifiedLayout, batch: Batch) -> Verif
 
 def _lowered_for_padding(limits: LengthLimits, probe: Probe) -> LengthLimits:
     """Sparse attention can break ties by a row's width, and then even padding changes a long example."""
-    most = min(_MOST_PROBED, limits.plain_length or _MOST_PROBED) - SHORT_WIDTH
+    most = min(MOST_PROBED, limits.plain_length or MOST_PROBED) - SHORT_WIDTH
     for width in limits.widths_to_probe:
         if (length := width + width // 2) < most and not probe.is_exact_unpacked(length):
             return replace(limits, longest=width)
@@ -128,7 +130,7 @@ def _candidate_layouts(probe: Probe) -> Iterator[Layout]:
         window, kinds = getattr(config, "sliding_window", None), set(getattr(config, "layer_types", None) or ())
         dtype = probe.model.embedding.weight.dtype
         masks = [Mask4D(dtype, window, by_layer=True)] * ("sliding_attention" in kinds)
-        for mask in *masks, Mask4D(dtype, None, by_layer=False):
+        for mask in *masks, Mask4D(dtype):
             for beside in ("seq_idx",), ():
                 yield from (Layout("packed", ("position_ids", *beside), mask, count) for count in axes)
 
@@ -144,10 +146,10 @@ def _verify_wide_rows(layout: Layout, probe: Probe, limits: LengthLimits) -> Ver
         longest = min((size for size in limits.windows if size != layout.mask.window), default=None)
     length = min(filter(None, (_PROBED_LENGTH, longest, limits.plain_length)))
     widest = limits.widest
-    for width in sorted({_ALWAYS_PROBED, *limits.widths_to_probe}):
+    for width in sorted({ALWAYS_PROBED, *limits.widths_to_probe}):
         if width < SHORT_WIDTH // 2:  # the short trial has passed it
             continue
-        if width > _MOST_PROBED or (widest and width + SHORT_WIDTH > widest):
+        if width > MOST_PROBED or (widest and width + SHORT_WIDTH > widest):
             return VerifiedLayout(layout, min(width, widest or width), longest)
         if not probe.is_exact(layout, probe.wide_trial(width + SHORT_WIDTH, length)):
             explained = width in limits.widths_to_probe and width >= SHORT_WIDTH

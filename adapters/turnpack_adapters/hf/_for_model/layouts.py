@@ -9,9 +9,11 @@ import torch
 
 from turnpack.batching.media import processor_arrays
 from turnpack.batching.offsets import sequence_indices
+from turnpack.batching.prefixes.trees import example_lengths, example_slots, has_trees
 from turnpack.batching.slicing import per_token_keys
 from turnpack.values import Batch, Ints
 from turnpack_adapters._tensors import Device, tensor, tensors
+from turnpack_adapters.hf._for_model.masks import Mask4D
 from turnpack_adapters.hf._inputs import borders, padding
 
 FLASH_ATTENTION_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -19,29 +21,6 @@ _SLOT_KEYS = ("tokens", "targets", "loss_weights", "position_ids", "segment_ids"
 
 RopeIndex: TypeAlias = Callable[[Mapping[str, Any]], torch.Tensor]
 """A function that takes a model's inputs with one example a row, and returns its `[axes, rows, width]` positions."""
-
-
-@dataclass(frozen=True)
-class Mask4D:
-    """Makes an additive `[rows, 1, width, width]` mask, in which a token sees the earlier ones of its own example.
-
-    Attributes:
-        window: How many tokens a sliding layer sees.
-        by_layer: Whether to give a dict with a mask for each type of layer, instead of one for all layers.
-    """
-
-    dtype: torch.dtype
-    window: int | None
-    by_layer: bool
-
-    def __call__(self, segment_ids: Ints, device: Device) -> torch.Tensor | dict[str, torch.Tensor]:
-        segments = tensor(segment_ids, device)
-        full = (segments[:, None, :, None] == segments[:, None, None, :]).tril()
-        sliding = self._additive(full.triu(1 - self.window) if self.window else full)
-        return {"full_attention": self._additive(full), "sliding_attention": sliding} if self.by_layer else sliding
-
-    def _additive(self, seen: torch.Tensor) -> torch.Tensor:
-        return torch.full_like(seen, torch.finfo(self.dtype).min, dtype=self.dtype).masked_fill_(seen, 0)
 
 
 @dataclass(frozen=True)
@@ -70,19 +49,18 @@ class Layout:
         inputs["use_cache"] = False  # with a cache, a model does not look for borders in the positions
         if self.rows == "unpacked":
             return inputs | padding(batch, device)
-        inputs |= {name: value for name, value in borders(batch, device).items() if name in self.keys}
+        if has_trees(batch):  # which have no borders but the mask
+            inputs["position_ids"] = tensor(batch["position_ids"], device, "int64")
+        else:
+            inputs |= {name: value for name, value in borders(batch, device).items() if name in self.keys}
         if self.mask:
-            inputs["attention_mask"] = self.mask(batch["segment_ids"], device)
+            inputs["attention_mask"] = self.mask(batch, device)
         if self.axes:
             inputs["position_ids"] = tensor(_positions_by_axis(batch, rope_index)[-self.axes :], device, "int64")
         return inputs
 
 
 UNPACKED = Layout("unpacked")
-
-
-def example_lengths(batch: Batch) -> Ints:
-    return np.bincount(_example_numbers(batch))
 
 
 def joined(batch: Batch) -> Batch:
@@ -95,17 +73,16 @@ def joined(batch: Batch) -> Batch:
 
 def unpacked(batch: Batch) -> Batch:
     """Gives each example a row of its own. The images' arrays need no change, because the order stays the same."""
-    filled = batch["segment_ids"] > 0
-    if batch["segment_ids"].max() < 2:
+    if not has_trees(batch) and batch["segment_ids"].max() < 2:
         return batch
-    lengths = example_lengths(batch)
-    places = np.arange(lengths.max()) < lengths[:, None]
+    lengths, slots = example_lengths(batch), example_slots(batch)
+    places = np.arange(lengths.max(initial=1)) < (lengths if len(lengths) else np.zeros(1))[:, None]
     arrays = {}
-    for name, array in _slots(batch | {"segment_ids": filled.astype(np.int32)}).items():
+    for name, array in _slots(batch | {"segment_ids": np.ones_like(batch["tokens"])}).items():
         arrays[name] = np.zeros(places.shape, array.dtype)
-        arrays[name][places] = array[filled]
+        arrays[name][places] = array.ravel()[slots]
     arrays["tokens"][~places] = batch["targets"][0, -1]  # nothing follows a row's last slot, so this is the pad id
-    return batch | arrays
+    return {name: array for name, array in batch.items() if name not in ("example_ids", "subtree_end")} | arrays
 
 
 def _slots(batch: Batch) -> Batch:
@@ -125,5 +102,5 @@ def _positions_by_axis(batch: Batch, rope_index: RopeIndex | None) -> Ints:
     if rope_index and processor_arrays(batch):
         alone = unpacked(batch)
         own = rope_index(UNPACKED.inputs(alone, None)).numpy()
-        positions[-len(own) :, batch["segment_ids"] > 0] = own[:, alone["segment_ids"] > 0]
+        positions.reshape(4, -1)[-len(own) :, example_slots(batch)] = own[:, alone["segment_ids"] > 0]
     return positions

@@ -11,14 +11,15 @@ import torch
 
 from turnpack import Batch, Example, collate
 from turnpack.batching.labels import IGNORED
-from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, RopeIndex, example_lengths
+from turnpack.batching.prefixes.trees import example_lengths, example_slots
+from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, RopeIndex
 from turnpack_adapters.hf._for_model.runner import ForwardFailed, ModelRunner
 
 LossKind: TypeAlias = Literal["sum", "mean", "other"]
 """Whether a model divides its cross-entropy by `num_items_in_batch` or by the labels' count, or has another loss."""
 
 SHORT_WIDTH = 32
-_MOVED = 7  # tokens in each of the examples that change places
+MOVED = 7  # tokens in each of the examples that change places
 _COMPARED = 512  # logits of each token
 _FLOAT32 = torch.finfo(torch.float32).eps
 
@@ -37,7 +38,7 @@ class SwapTrial(NamedTuple):
     def stays(self) -> torch.Tensor:
         """For each token, whether its example is the same in both."""
         lengths = example_lengths(self.batch)
-        changed = (self.batch["tokens"] != self.moved["tokens"])[self.batch["segment_ids"] > 0]
+        changed = (self.batch["tokens"] != self.moved["tokens"]).ravel()[example_slots(self.batch)]
         return torch.from_numpy(np.repeat(~np.logical_or.reduceat(changed, np.cumsum(lengths) - lengths), lengths))
 
 
@@ -55,7 +56,7 @@ class Probe:
 
     def short_trial(self) -> SwapTrial:
         """Makes two rows and an empty one, with padding and with examples that are shorter than a convolution."""
-        x, y, z, *others = self.examples(_MOVED, _MOVED, _MOVED, 15, 2, 17, 5)
+        x, y, z, *others = self.examples(MOVED, MOVED, MOVED, 15, 2, 17, 5)
 
         def rows(x: Example, y: Example, z: Example) -> Batch:
             return collate([[x, others[0], y, others[1]], [*others[2:], z], []], seq_len=SHORT_WIDTH)
@@ -64,9 +65,9 @@ class Probe:
 
     def wide_trial(self, width: int, longest: int) -> SwapTrial:
         """Makes one full row. Its last example but one has `longest` tokens, or as many as fit."""
-        longest = min(longest, width - 3 * _MOVED)
-        whole, rest = divmod(width - longest - 3 * _MOVED, longest)
-        x, y, z, last, *others = self.examples(*[_MOVED] * 3, longest, *[longest] * whole, *[rest] * bool(rest))
+        longest = min(longest, width - 3 * MOVED)
+        whole, rest = divmod(width - longest - 3 * MOVED, longest)
+        x, y, z, last, *others = self.examples(*[MOVED] * 3, longest, *[longest] * whole, *[rest] * bool(rest))
         return SwapTrial(collate([[x, *others, y, last, z]]), collate([[y, *others, z, last, x]]))
 
     def is_exact(self, layout: Layout, trial: SwapTrial, *, training: bool = False) -> bool:
@@ -85,8 +86,8 @@ class Probe:
 
     def is_exact_unpacked(self, length: int) -> bool:
         """Whether padded rows with examples of up to this length are exact. Raises `ForwardFailed` if they crash."""
-        examples = self.examples(length, _MOVED)
-        batch = collate([*([example] for example in examples), []], seq_len=length + _MOVED)
+        examples = self.examples(length, MOVED)
+        batch = collate([*([example] for example in examples), []], seq_len=length + MOVED)
         ids = (torch.from_numpy(example.tokens).long().to(self.model.device) for example in examples)
         alone = torch.cat([self._forward({"input_ids": own[None]})[0] for own in ids])
         return self._are_close(alone, batch)
@@ -147,17 +148,17 @@ class Probe:
         """
         if self._epsilon <= _FLOAT32:
             return self.model.all_ranks_agree(bool(errors.max() <= max(1e-5, 16 * self._rounding)))
-        whole = [own for own in errors.split(example_lengths(batch).tolist()) if len(own) >= _MOVED]
-        typical = [stretch.median() for own in whole for stretch in own.tensor_split(len(own) // _MOVED)]
+        whole = [own for own in errors.split(example_lengths(batch).tolist()) if len(own) >= MOVED]
+        typical = [stretch.median() for own in whole for stretch in own.tensor_split(len(own) // MOVED)]
         return self.model.all_ranks_agree(bool(max(typical) <= 4 * self._rounding))
 
     def _logits(self, layout: Layout, batch: Batch, training: bool = False) -> torch.Tensor:
-        """Returns a sample of the logits of each token that is not padding."""
+        """Returns a sample of the logits of each token of each example."""
         arranged = layout.arrange(batch)
         logits = self._forward(layout.inputs(arranged, self.model.device, self.rope_index), training)
         if not logits.isfinite().all():  # even on padding, that would reach the gradients
             raise ForwardFailed("its logits are not finite")
-        return logits[torch.from_numpy(arranged["segment_ids"] > 0)]
+        return logits.flatten(0, 1)[torch.from_numpy(example_slots(arranged))]
 
     def _forward(self, inputs: dict[str, Any], training: bool = False) -> torch.Tensor:
         logits = getattr(self.model(inputs | {"use_cache": False}, training=training), "logits", None)

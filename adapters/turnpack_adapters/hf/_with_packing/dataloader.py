@@ -29,6 +29,7 @@ class PackedDataset:
 
     examples: Sequence[Example]
     seq_len: int
+    share_prefixes: bool
     rows: int
     rank: int
     world_size: int
@@ -82,8 +83,9 @@ class PackedDataset:
         self, size: int, epoch: int = 0, rank: int = 0, world_size: int = 1, **more: Any
     ) -> "turnpack.Batches":
         order: dict[str, Any] = {"seed": self.seed + epoch * _EPOCH_STRIDE, "shuffle": self.shuffle, **more}
+        rows: dict[str, Any] = {"seq_len": self.seq_len, "share_prefixes": self.share_prefixes}
         return turnpack.batches(
-            self.examples, seq_len=self.seq_len, global_batch_size=size, rank=rank, world_size=world_size, **order
+            self.examples, global_batch_size=size, rank=rank, world_size=world_size, **rows, **order
         )
 
 

@@ -31,7 +31,7 @@ class PackingMixin(transformers.Trainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, *args: Any, seq_len: int, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, seq_len: int, share_prefixes: bool = False, **kwargs: Any) -> None:
         require_count("seq_len", seq_len)
         named = dict(zip(_positional_names(type(self)), args, strict=False), **kwargs)
         for name in "data_collator", "formatting_func":
@@ -48,6 +48,7 @@ class PackingMixin(transformers.Trainer):
             super().__init__(**named)
 
         self.train_dataset, self.eval_dataset, self.seq_len = train, held_out, seq_len
+        self.share_prefixes = share_prefixes
         self.model_accepts_loss_kwargs = True  # older Trainers' way to say `loss_is_scaled_for_ga`
         self._exact: tuple[torch.nn.Module, ExactInputs] | None = None
         self._eval_sums = torch.zeros(2, dtype=torch.float64)
@@ -144,7 +145,7 @@ class PackingMixin(transformers.Trainer):
 
     def _packed(self, examples: Any, rows: int, **options: Any) -> PackedDataset:
         rank = self.accelerator.process_index // self.get_tp_size()
-        return PackedDataset(examples, self.seq_len, rows, rank, self._data_parallel_size, **options)
+        return PackedDataset(examples, self.seq_len, self.share_prefixes, rows, rank, self._data_parallel_size, **options)
 
     def _summed(self, values: torch.Tensor) -> torch.Tensor:
         """Sums the values over the data-parallel ranks."""
@@ -166,7 +167,7 @@ class PackingMixin(transformers.Trainer):
     def _exact_inputs(self) -> ExactInputs:
         """Tests the model when the first batch is due, because only then are its weights, dtype and sharding final."""
         if self._exact is None or self._exact[0] is not self.model:
-            exact = ExactInputs(make_probe(ModelRunner.of(self.model_wrapped)))
+            exact = ExactInputs(make_probe(ModelRunner.of(self.model_wrapped)), self.share_prefixes)
             held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
             for examples in filter(None, [self.train_dataset, *held_out]):
                 lengths = examples.lengths if isinstance(examples, turnpack.Corpus) else list(map(len, examples))

@@ -21,11 +21,23 @@ def lay_out_trees(
 ) -> Batch:
     """Like `lay_out`, but a prefix that several examples of a row have in common is there once.
 
-    What each example has of its own is laid out as if it were a whole example, and then moved to its place in the tree.
     The examples are numbered in the order in which they were given, and the first to reach a shared slot owns it.
     """
     trees = [branches_of([context_of(example) for example in row], align) for row in rows]
     tails = [[_tail(row[index], shared) for index, shared in sorted(tree)] for row, tree in zip(rows, trees, strict=True)]
+    return lay_out_branches(tails, trees, width, pad_id, align, per_example, fields)
+
+
+def lay_out_branches(
+    tails: Sequence[Sequence[Example | ExampleArrays]],
+    trees: Sequence[Sequence[Branch]],
+    width: int | None,
+    pad_id: int,
+    align: int,
+    per_example: Mapping[str, Ints],
+    fields: Fields | None = None,
+) -> Batch:
+    """Lays out the examples' tails as if they were whole examples, and then moves each to its place in its tree."""
     batch = lay_out(tails, width, pad_id, align, per_example, fields)
     arrays = [batch[name] for name in slot_keys(batch)]
     ends = np.zeros_like(batch["tokens"])
