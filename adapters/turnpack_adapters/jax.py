@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from turnpack.batching.dataset import Batches, loader_of
 from turnpack.batching.labels import trained
 from turnpack.batching.media import pad_media
+from turnpack.batching.prefixes.trees import refuse_trees, require_trees
 from turnpack.batching.slicing import image_keys
+from turnpack.errors import require_count
 from turnpack.keys import EXTRA_MARK, MEDIA_SIZES, extra_keys
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
@@ -21,7 +23,7 @@ with needs("turnpack[jax]"):
     import jax.numpy as jnp
     from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-__all__ = ["attention_mask", "host_batches", "to_jax", "to_maxtext"]
+__all__ = ["attention_mask", "host_batches", "to_jax", "to_maxtext", "tree_mask"]
 
 
 def to_jax(
@@ -91,8 +93,31 @@ def attention_mask(segment_ids: jax.Array) -> jax.Array:
     return jnp.tril(segment_ids[..., None, :, None] == segment_ids[..., None, None, :])
 
 
+def tree_mask(batch: Mapping[str, jax.Array], *, window: int | None = None) -> jax.Array:
+    """bool `[rows, 1, width, width]` for a batch with shared prefixes: true where a query may see a key.
+
+    Its shape does not depend on the trees, so one compilation serves a whole run. Every query sees itself.
+
+    Args:
+        batch: What `to_jax` gives for a Batch with shared prefixes.
+        window: For a sliding layer, how many tokens a query sees, counting itself.
+
+    >>> tree = {"position_ids": jnp.array([[0, 1, 1]]), "subtree_end": jnp.array([[3, 2, 3]])}
+    >>> tree_mask(tree)[0, 0].astype(int).tolist()
+    [[1, 0, 0], [1, 1, 0], [1, 0, 1]]
+    """
+    require_trees(batch)
+    ends, positions = batch["subtree_end"], batch["position_ids"]
+    seen = jnp.tril(jnp.arange(ends.shape[-1])[:, None] < ends[..., None, None, :])
+    if window is None:
+        return seen
+    require_count("window", window)
+    return seen & (positions[..., None, :, None] - window < positions[..., None, None, :])
+
+
 def to_maxtext(batch: Batch, sharding: Sharding | None = None) -> dict[str, jax.Array]:
     """MaxText's six int32 arrays, already shifted. Weights other than 0 and 1 are refused, and so are images."""
+    refuse_trees(batch, "MaxText", "give your own model to_jax and tree_mask")
     if image_keys(batch):
         raise ValueError("MaxText's six keys have no place for images. Use to_jax.")
     arrays = {

@@ -9,6 +9,7 @@ import torch
 
 from turnpack.batching.media import processor_arrays
 from turnpack.batching.offsets import Offsets, dense_offsets, filled, gapped_offsets, require_unpacked
+from turnpack.batching.prefixes.trees import refuse_trees
 from turnpack.batching.slicing import image_keys
 from turnpack.errors import require_choice, require_count
 from turnpack.values import Batch, Ints
@@ -61,6 +62,7 @@ def to_megatron(
     ([0, 3, 5], [0, 4, 8])
     """
     require_choice("dialect", dialect, get_args(Dialect))
+    refuse_trees(batch, "Megatron", "train with transformers, PyTorch or JAX")
     batch = as_batch(batch)
     segments = batch["segment_ids"]
     _require_layout(segments, align, max_segments)

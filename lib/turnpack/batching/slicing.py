@@ -3,7 +3,7 @@
 import numpy as np
 
 from turnpack.errors import require_count
-from turnpack.keys import EXTRA_MARK, MEDIA_SIZES, processor_keys
+from turnpack.keys import BATCH_KEYS, EXTRA_MARK, MEDIA_SIZES, extra_keys, processor_keys
 from turnpack.values import Batch
 
 
@@ -39,6 +39,12 @@ def image_keys(batch: Batch) -> list[str]:
     if MEDIA_SIZES not in batch:
         return []
     return sorted(set(processor_keys(batch)) - set(per_token_keys(batch)))
+
+
+def slot_keys(batch: Batch) -> list[str]:
+    """The arrays that have a value for each slot."""
+    declared = [name for name, key in BATCH_KEYS.items() if name in batch and key.axis == "slots"]
+    return [*declared, *extra_keys(batch), *per_token_keys(batch)]
 
 
 def per_token_keys(batch: Batch) -> list[str]:

@@ -102,7 +102,9 @@ class ExactInputs:
             # A DataLoader's worker must not run the model.
             if self._is_sharded or text.layout is UNPACKED or torch.utils.data.get_worker_info():
                 return UNPACKED
-            self._with_images[text] = choose_for_images(self._probe, text, unpacked(batch) if has_trees(batch) else batch)
+            self._with_images[text] = choose_for_images(
+                self._probe, text, unpacked(batch) if has_trees(batch) else batch
+            )
         return self._with_images[text].for_batch(batch)
 
 

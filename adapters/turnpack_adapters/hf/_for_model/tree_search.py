@@ -46,7 +46,9 @@ def _candidate_layouts(probe: Probe, config: Any, flex: bool) -> Iterator[Layout
     window, chunk = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     window, chunk = (size if type(size) is int and size > 0 else None for size in (window, chunk))
     dtype = None if flex else probe.model.embedding.weight.dtype
-    by_layer = Mask4D(dtype, window if "sliding_attention" in kinds else None, chunk if "chunked_attention" in kinds else None, True)
+    by_layer = Mask4D(
+        dtype, window if "sliding_attention" in kinds else None, chunk if "chunked_attention" in kinds else None, True
+    )
     masks = [by_layer] if by_layer.window or by_layer.chunk else []
     for mask in dict.fromkeys([*masks, Mask4D(dtype, window), Mask4D(dtype), by_layer]):
         for axes in (4, 3, None) if probe.rope_index else (None,):

@@ -145,7 +145,9 @@ class PackingMixin(transformers.Trainer):
 
     def _packed(self, examples: Any, rows: int, **options: Any) -> PackedDataset:
         rank = self.accelerator.process_index // self.get_tp_size()
-        return PackedDataset(examples, self.seq_len, self.share_prefixes, rows, rank, self._data_parallel_size, **options)
+        return PackedDataset(
+            examples, self.seq_len, self.share_prefixes, rows, rank, self._data_parallel_size, **options
+        )
 
     def _summed(self, values: torch.Tensor) -> torch.Tensor:
         """Sums the values over the data-parallel ranks."""

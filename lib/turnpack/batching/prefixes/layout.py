@@ -7,7 +7,7 @@ import numpy as np
 from turnpack.batching.collate import lay_out, slots
 from turnpack.batching.prefixes.contexts import Branch, branches_of, context_of
 from turnpack.batching.slicing import slot_keys
-from turnpack.fields import Fields
+from turnpack.fields import Fields, cut_extras
 from turnpack.values import Batch, Example, ExampleArrays, Ints
 
 
@@ -24,7 +24,9 @@ def lay_out_trees(
     The examples are numbered in the order in which they were given, and the first to reach a shared slot owns it.
     """
     trees = [branches_of([context_of(example) for example in row], align) for row in rows]
-    tails = [[_tail(row[index], shared) for index, shared in sorted(tree)] for row, tree in zip(rows, trees, strict=True)]
+    tails = [
+        [_tail(row[index], shared) for index, shared in sorted(tree)] for row, tree in zip(rows, trees, strict=True)
+    ]
     return lay_out_branches(tails, trees, width, pad_id, align, per_example, fields)
 
 
@@ -56,7 +58,7 @@ def _tail(example: Example | ExampleArrays, shared: int) -> Example | ExampleArr
     """The example without its first `shared` tokens."""
     if not shared:
         return example
-    extras = {name: values[shared:] if values.ndim else values for name, values in example.extras.items()}
+    extras = cut_extras(example.extras, shared, len(example))
     return ExampleArrays(example.tokens[shared:], example.weights[shared:], extras, example.preference)
 
 

@@ -30,7 +30,9 @@ def has_trees(batch: Mapping[str, Any]) -> bool:
 
 def require_trees(batch: Mapping[str, Any]) -> None:
     if not (isinstance(batch, Mapping) and has_trees(batch)):
-        raise ValueError("Expected a whole Batch with the key 'subtree_end'. Make the batches with share_prefixes=True.")
+        raise ValueError(
+            "Expected a whole Batch with the key 'subtree_end'. Make the batches with share_prefixes=True."
+        )
 
 
 def refuse_trees(batch: Mapping[str, Any], consumer: str, instead: str) -> None:
