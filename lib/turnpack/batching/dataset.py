@@ -10,6 +10,7 @@ import grain
 from turnpack.batching.iterator import BatchIterator
 from turnpack.batching.loader import Loader
 from turnpack.batching.plan.samples import make_plan
+from turnpack.batching.prefixes.bundles import bundlings
 from turnpack.batching.schedule import DENSE_COST, Packing, Schedule
 from turnpack.batching.table import ExampleTable, LazyChain, ListTable, Tabulated, origin_of, table_of
 from turnpack.errors import DataError, require_count
@@ -38,6 +39,7 @@ def batches(
     pad_to_longest: bool = False,
     pad_id: int | None = None,
     dense_cost: float = DENSE_COST,
+    share_prefixes: bool = False,
 ) -> "Batches":
     """This rank's part of every optimizer step.
 
@@ -64,6 +66,8 @@ def batches(
         pad_id: The token on padding; by default the corpus's, else 0.
         dense_cost: Under `"balanced"`, an example of `n` tokens is taken to cost `dense_cost * n + n**2`. It is the
             length at which attention takes as long as the rest of the model, and the default suits an 8B model.
+        share_prefixes: Examples in a row that start alike share those slots, and packs are planned to make use of
+            that. A batch then has `example_ids` and `subtree_end` in place of `segment_ids`.
 
     >>> examples = [Example([1, 2, 3], [0, 1, 1])] * 10
     >>> run = batches(examples, seq_len=8, global_batch_size=2)
@@ -87,13 +91,15 @@ def batches(
         max_segments=max_segments,
         pad_to_longest=pad_to_longest,
         dense_cost=dense_cost,
+        share_prefixes=share_prefixes,
     )
     table = _table(examples)
     if pad_id is not None:
         require_count("pad_id", pad_id, 0)
     if not len(table):
         raise DataError("There are no examples to make batches of.", reason="no examples")
-    loader = Loader(table, schedule, make_plan(table, schedule), int((table.pad_id or 0) if pad_id is None else pad_id))
+    plan = make_plan(table, schedule, bundlings if share_prefixes else None)
+    loader = Loader(table, schedule, plan, int((table.pad_id or 0) if pad_id is None else pad_id))
     if loader.end == 0:
         raise ValueError(
             f"drop_remainder=True leaves no step: the run has fewer samples than global_batch_size="

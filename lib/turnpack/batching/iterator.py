@@ -15,6 +15,7 @@ from turnpack.errors import require_count
 from turnpack.values import Batch
 
 STATE_VERSION = 1
+_UNLESS_OFF = {"share_prefixes": False}  # settings that a state names only when they are on
 _AHEAD = 2  # batches for each worker
 
 
@@ -63,7 +64,7 @@ class BatchIterator(grain.DatasetIterator):
                 f"This state has format version {state['version']!r}, and this turnpack reads version "
                 f"{STATE_VERSION}. Upgrade turnpack."
             )
-        if unknown := sorted(map(repr, state.keys() - self.get_state().keys())):
+        if unknown := sorted(map(repr, state.keys() - self.get_state().keys() - _UNLESS_OFF.keys())):
             raise ValueError(
                 f"This state has the keys {', '.join(unknown)}, which this turnpack does not know. If a later "
                 "release saved it, upgrade turnpack. If they are your own, keep them beside the state."
@@ -110,6 +111,7 @@ class _Prefetched:
 
 
 def _differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    saved, now = {**_UNLESS_OFF, **saved}, {**_UNLESS_OFF, **now}
     changed = [name for name in now if saved.get(name) != now[name]]
     if changed == ["order"]:
         return ["the order differs for the same seed, so Grain's shuffle has changed; use the earlier Grain"]

@@ -16,6 +16,7 @@ from turnpack.batching.plan.folding import folded
 from turnpack.batching.plan.order import shuffled
 from turnpack.batching.plan.packs import misfit
 from turnpack.batching.plan.samples import NO_SAMPLE, Plan, Sample
+from turnpack.batching.prefixes.layout import lay_out_trees
 from turnpack.batching.schedule import Schedule
 from turnpack.batching.table import ExampleTable, LazyChain
 from turnpack.values import Batch
@@ -103,7 +104,8 @@ class Loader:
         filled = [[e for e in itertools.islice(queue, len(row)) if e is not None] for row in rows]
         per_example = {"source_ids": mixture.source_ids[indices]} if mixture else {}
         fields = None if isinstance(self.table, LazyChain) and any(filled) else self.table.fields
-        return lay_out(filled, schedule.width, self.pad_id, schedule.align, per_example, fields)
+        arrange = lay_out_trees if schedule.share_prefixes else lay_out
+        return arrange(filled, schedule.width, self.pad_id, schedule.align, per_example, fields)
 
     def position(self, step: int) -> int:
         """The number of samples that are handed out before this step."""
@@ -130,6 +132,7 @@ class Loader:
         return (
             counts
             | balance
+            | ({"share_prefixes": True} if schedule.share_prefixes else {})
             | {
                 "fingerprint": " ".join(phase.fingerprint for phase in begun) or self.table.fingerprint,
                 "packing": schedule.packing,

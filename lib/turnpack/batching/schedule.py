@@ -39,6 +39,7 @@ class Schedule:
     max_segments: int | None
     pad_to_longest: bool
     dense_cost: float
+    share_prefixes: bool
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():  # numpy's integers would overflow at a late step
@@ -52,6 +53,8 @@ class Schedule:
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         require_dense_cost(self.dense_cost)
+        if self.share_prefixes not in (False, True):
+            raise ValueError(f"share_prefixes must be True or False, but is {self.share_prefixes!r}.")
         if (self.epochs not in (1, None)) + (self.steps is not None) + (self.samples is not None) > 1:
             raise ValueError("Give the length of the run as only one of epochs, steps and samples.")
         if self.rank >= self.world_size:

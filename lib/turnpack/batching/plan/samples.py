@@ -3,9 +3,9 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from turnpack.batching.plan.units import Units, units_of
 from turnpack.batching.schedule import Schedule
 from turnpack.batching.table import ExampleTable, LazyChain
 from turnpack.values import Ints
+
+Bundlings: TypeAlias = Callable[[ExampleTable, Units, Schedule], Iterable[Units]]
+"""A function that gives several ways to make units of the same examples. The one with the fewest packs is used."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +92,7 @@ class Plan:
         return max(1, bisect.bisect_left(self.starts[:-1], position))
 
 
-def make_plan(table: ExampleTable | LazyChain, schedule: Schedule) -> Plan:
+def make_plan(table: ExampleTable | LazyChain, schedule: Schedule, bundlings: Bundlings | None = None) -> Plan:
     """Packs the examples if the schedule asks for that, and refuses at once what no row can hold."""
     if isinstance(table, LazyChain):
         if schedule.is_packed:
@@ -99,14 +102,12 @@ def make_plan(table: ExampleTable | LazyChain, schedule: Schedule) -> Plan:
             )
         return Plan([FixedSamples(len(table), None, None, _seed(schedule, 0))])
     stops = [phase.stop for phase in table.mixture.phases] if table.mixture else []
-    return Plan(
-        [
-            _phase(
-                units_of(table, start, stop, schedule.seq_len, schedule.align, schedule.max_segments), schedule, number
-            )
-            for number, (start, stop) in enumerate(itertools.pairwise([0, *(stops or [len(table)])]))
-        ]
-    )
+    phases = []
+    for number, (start, stop) in enumerate(itertools.pairwise([0, *(stops or [len(table)])])):
+        units = units_of(table, start, stop, schedule.seq_len, schedule.align, schedule.max_segments)
+        ways = bundlings(table, units, schedule) if bundlings and schedule.is_packed else [units]
+        phases.append(min((_phase(way, schedule, number) for way in ways), key=lambda phase: phase.count))
+    return Plan(phases)
 
 
 def _phase(units: Units, schedule: Schedule, number: int) -> FixedSamples | BalancedSamples:

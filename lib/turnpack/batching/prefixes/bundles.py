@@ -12,21 +12,22 @@ from turnpack.batching.plan.packs import Packs, ramps
 from turnpack.batching.plan.units import Units
 from turnpack.batching.prefixes.contexts import branches_of, context_of, overlap, shared_slots
 from turnpack.batching.prefixes.sorting import sort_contexts
+from turnpack.batching.schedule import Schedule
 from turnpack.batching.table import ExampleTable
 from turnpack.values import Example, ExampleArrays, Ints
 
 _READ_AT_ONCE = 256  # units
 
 
-def bundlings(table: ExampleTable, units: Units, seq_len: int, align: int, max_segments: int | None) -> Iterator[Units]:
+def bundlings(table: ExampleTable, units: Units, schedule: Schedule) -> Iterator[Units]:
     """Yields a few ways to bundle the units, and last the units as they are. The one that packs best is to be used.
 
     Bundles as long as a row repeat the fewest prefixes, but shorter ones fill the rows better.
     """
-    chain = _Chain.of(table, _with_shared_prompts(table, units, align), align)
+    chain = _Chain.of(table, _with_shared_prompts(table, units, schedule.align), schedule.align)
     if chain.shared.any() or (chain.units.slots != units.slots).any():
-        for room in seq_len, seq_len // 2:
-            yield chain.bundled(chain.cuts(room, max_segments))
+        for room in schedule.seq_len, schedule.seq_len // 2:
+            yield chain.bundled(chain.cuts(room, schedule.max_segments))
     yield units
 
 
