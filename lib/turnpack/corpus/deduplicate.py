@@ -68,11 +68,11 @@ def deduplicate(corpus: Corpus | Mapping[str, Corpus]) -> Corpus | dict[str, Cor
 
 
 def _keys(table: Selection) -> NDArray[np.uint64]:
-    return table.column(lambda shard: shard.checksums).astype(np.uint64)
+    return table.index_column("checksums").astype(np.uint64)
 
 
 def _accounts(table: Selection, kept: NDArray[np.bool_], explain: Any) -> Report:
-    rows: Ints = table.column(lambda shard: np.array([entry.row for entry in shard.details], np.int64))
+    rows: Ints = table.column(lambda shard: np.array([entry.row for entry in shard.metadata], np.int64))
     _, owners = np.unique(rows, return_inverse=True)
     stays = np.bincount(owners, kept) > 0
     parts = [table.accounts]

@@ -11,7 +11,7 @@ import xxhash
 
 from turnpack.batching.table import Mixture, Phase
 from turnpack.corpus.report import Report
-from turnpack.corpus.shard import Shard
+from turnpack.corpus.shard import IndexColumn, LazyShard, Shard
 from turnpack.fields import Fields
 from turnpack.values import Example, ExampleArrays, Floats, Ints
 
@@ -21,7 +21,7 @@ class Selection:
     """Examples of some shards, by reference. It is the `ExampleTable` from which a Corpus is batched.
 
     Attributes:
-        shards: Each shard's number of examples, and a function that gives it, so that a file is opened when needed.
+        shards: Those of a stored corpus are mapped or fetched when they are first needed.
         accounts: What became of the rows that the shards were made from.
         fingerprint: The same for the same examples and settings, in any process.
         pad_id: The tokenizer's pad token, if it is known.
@@ -33,9 +33,10 @@ class Selection:
         source_sizes: For a mixture, the number of examples that each source had.
         phases: For a mixture, its phases in order, if it has any.
         fields: What the examples carry beside tokens and weights.
+        index: Gives a column for all the shards at once where it is stored so, and else `None`.
     """
 
-    shards: Sequence[tuple[int, Callable[[], Shard]]]
+    shards: Sequence[LazyShard]
     accounts: Report
     fingerprint: str
     pad_id: int | None
@@ -47,15 +48,16 @@ class Selection:
     source_sizes: tuple[int, ...] = ()
     phases: tuple[Phase, ...] = ()
     fields: Fields = dataclasses.field(default_factory=Fields)
+    index: Callable[[IndexColumn], Any] | None = None
 
     @functools.cached_property
     def starts(self) -> Ints:
         """The place of each shard's first example, and last the number of examples in all of them."""
-        return np.cumsum([0, *(size for size, _ in self.shards)])
+        return np.cumsum([0, *map(len, self.shards)])
 
     @functools.cached_property
     def lengths(self) -> Ints:
-        lengths = self.column(lambda shard: np.diff(shard.offsets).astype(np.int32))
+        lengths = self.index_column("lengths")
         lengths.flags.writeable = False
         return lengths
 
@@ -71,7 +73,7 @@ class Selection:
     @functools.cached_property
     def group_places(self) -> Ints | None:
         """Each example's place in its group, if there are groups."""
-        return self.column(lambda shard: shard.group_places) if self.fields.grouped else None
+        return self.index_column("group_places") if self.fields.grouped else None
 
     @property
     def group_starts(self) -> Ints:
@@ -85,30 +87,41 @@ class Selection:
 
     def __getitem__(self, index: int) -> Example:
         ((shard, inner),) = self.locate([index])
-        return shard.example(inner, None if self.source_ids is None else self.sources[self.source_ids[index]])
+        example = shard.example(inner, None if self.source_ids is None else self.sources[self.source_ids[index]])
+        if shard.fields == self.fields:
+            return example
+        # An extra that is a float elsewhere in the corpus holds only whole numbers in this shard.
+        extras = {name: example.extras[name].astype(extra.dtype) for name, extra in self.fields.extras.items()}
+        return dataclasses.replace(example, extras=extras)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker is sent the fields alone, and works out the rest if it needs it."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def read(self, indices: Sequence[int]) -> Sequence[Example | ExampleArrays]:
-        return [shard.example(inner) if shard.pictured else shard.bare(inner) for shard, inner in self.locate(indices)]
+        return [shard.example(i) if shard.has_images else shard.arrays(i) for shard, i in self.locate(indices)]
 
     def weight_sums(self, indices: Sequence[int]) -> Floats:
-        return np.array([shard.weight_sums[inner] for shard, inner in self.locate(indices)])
+        found = self._each(indices, lambda shard: shard.index_column("weight_sums"))
+        return np.array([column[inner] for column, inner in found])
 
     def locate(self, indices: Sequence[int]) -> Iterator[tuple[Shard, int]]:
         """For each of these examples, its shard and its index there."""
-        places: Ints = np.asarray(indices, np.int64)
-        places = places if self.picks is None else self.picks[places]
-        numbers = np.searchsorted(self.starts, places, "right") - 1
-        touched = {number: self.shards[number][1]() for number in set(numbers.tolist())}
-        shards = map(touched.__getitem__, numbers.tolist())
-        return zip(shards, (places - self.starts[numbers]).tolist(), strict=True)
+        return self._each(indices, lambda shard: shard.load())
+
+    def index_column(self, name: IndexColumn) -> Any:
+        """One number for each example, or `None` if a shard lacks them. A stored index spares reading the shards."""
+        values = self.index(name) if self.index else None
+        if values is None:
+            parts = [shard.index_column(name) for shard in self.shards]
+            if any(part is None for part in parts):
+                return None
+            values = np.concatenate(parts or [np.zeros(0, np.int32)])
+        return values if self.picks is None else values[self.picks]
 
     def column(self, of: Callable[[Shard], Any]) -> Any:
-        """One number for each example, where `of` gives those of a shard."""
-        values = np.concatenate([of(shard()) for _, shard in self.shards] or [np.zeros(0, np.int32)])
+        """One value for each example, where `of` gives those of a shard. Every shard is mapped or fetched."""
+        values = np.concatenate([of(shard.load()) for shard in self.shards] or [np.zeros(0, np.int32)])
         return values if self.picks is None else values[self.picks]
 
     def select(self, chosen: Ints) -> "Selection":
@@ -135,6 +148,14 @@ class Selection:
         starts = self.group_starts
         sizes = starts[groups + 1] - starts[groups]
         return np.repeat(starts[groups] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+
+    def _each(self, indices: Sequence[int], of: Callable[[LazyShard], Any]) -> Iterator[tuple[Any, int]]:
+        """For each of these examples, what `of` gives for its shard, and its index there."""
+        places: Ints = np.asarray(indices, np.int64)
+        places = places if self.picks is None else self.picks[places]
+        numbers = np.searchsorted(self.starts, places, "right") - 1
+        touched = {number: of(self.shards[number]) for number in set(numbers.tolist())}
+        return zip(map(touched.__getitem__, numbers.tolist()), (places - self.starts[numbers]).tolist(), strict=True)
 
     def _chosen_phases(self, chosen: Ints) -> Iterator[Phase]:
         if self.phases and (np.diff(chosen) < 0).any():

@@ -1,27 +1,51 @@
 """Examples in flat arrays: the same in memory and mapped from a file."""
 
+import dataclasses
 import itertools
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from turnpack.batching.pictures import with_checksums
-from turnpack.values import Example, ExampleArrays, Image, Ints, Media, Origin, Picture, Pixels
+from turnpack.errors import DataError
+from turnpack.fields import Extra, Extras, Fields, Preference, merged
+from turnpack.values import Example, ExampleArrays, Image, Ints, Media, Origin, Picture, Pixels, fields_of
+
+LoadMedia: TypeAlias = Callable[[Example], Pixels]
+IndexColumn: TypeAlias = Literal[
+    "lengths", "trained", "weight_sums", "row_keys", "prompt_keys", "checksums", "group_places"
+]
+"""The attributes of a Shard that have one number an example. They can be read without the tokens."""
 
 
-class Details(NamedTuple):
-    """What is known of an example beyond its tokens."""
+class Metadata(NamedTuple):
+    """What is known of an example beyond its arrays."""
 
     row: int
     file: str | None
     line: int | None
     columns: Mapping[str, Any]
     images: Sequence[Image]
+
+    def origin(self, source: str | None = None) -> Origin:
+        return Origin(self.row, self.file, self.line, source, self.columns)
+
+
+class LazyShard(Protocol):
+    """A shard that may not have been mapped or fetched yet."""
+
+    def __len__(self) -> int: ...
+
+    def load(self) -> "Shard": ...
+
+    def index_column(self, name: IndexColumn) -> Any:
+        """One number for each example, or `None` if the shard has no such column."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +55,13 @@ class Shard:
     Attributes:
         trained: For each example, the number of tokens with a weight.
         row_keys: A hash of what its row says, by which `split` chooses a side.
-        checksums: A hash of its tokens, weights and images.
-        pictured: Whether any example has an image.
+        prompt_keys: A hash of its row's first user message, if that is known.
+        checksums: A hash of its tokens, weights, images, extras and preference.
+        fields: Which extras the examples have, and whether they are in groups.
+        extras: For each extra, one entry an example if it is a scalar, and else one entry a token.
+        preferred: With groups, whether each example is a chosen one.
+        group_places: With groups, each example's place in its group.
+        group_sizes: With groups, the size of each example's group.
         pixels: Makes the images' pixels.
         damaged: For a shard on disk, the error to raise when an example does not match its checksum.
     """
@@ -45,42 +74,97 @@ class Shard:
     trained: Ints
     weight_sums: NDArray[np.float64]
     row_keys: NDArray[np.uint64]
+    prompt_keys: NDArray[np.uint64] | None
     checksums: NDArray[np.uint64]
-    details: Sequence[Details]
-    pictured: bool
-    pixels: Callable[[Example], Pixels] | None = None
+    metadata: Sequence[Metadata]
+    has_images: bool
+    fields: Fields = field(default_factory=Fields)
+    extras: Extras = field(default_factory=dict)
+    preferred: Ints | None = None
+    group_places: Ints | None = None
+    group_sizes: Ints | None = None
+    pixels: LoadMedia | None = None
     damaged: Callable[[], Exception] | None = None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __call__(self) -> "Shard":
-        """A corpus holds functions that give shards, so that those on disk are mapped when first needed."""
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets).astype(np.int32)
+
+    def load(self) -> "Shard":
         return self
+
+    def index_column(self, name: IndexColumn) -> Any:
+        return getattr(self, name)
 
     def example(self, index: int, source: str | None = None) -> Example:
         """Its arrays are read-only views."""
-        details = self.details[index]
-        images = details.images
-        bare = self.bare(index, images)
+        metadata = self.metadata[index]
+        arrays = self._arrays(index, metadata.images)
         return Example(
-            bare.tokens,
-            bare.weights,
-            origin=Origin(details.row, details.file, details.line, source, details.columns),
-            turn_ends=tuple(self.ends[self.end_offsets[index] : self.end_offsets[index + 1]].tolist()),
-            media=Media(images, self.pixels) if images and self.pixels else None,
+            arrays.tokens,
+            arrays.weights,
+            origin=metadata.origin(source),
+            turn_ends=tuple(self.turn_ends(index).tolist()),
+            media=Media(metadata.images, self.pixels) if metadata.images and self.pixels else None,
+            extras=arrays.extras,
+            preference=arrays.preference,
         )
 
-    def bare(self, index: int, images: Sequence[Image] = ()) -> ExampleArrays:
+    def arrays(self, index: int) -> ExampleArrays:
+        """All that a batch needs of an example, but for its images."""
+        return self._arrays(index, self.metadata[index].images if self.has_images else ())
+
+    def turn_ends(self, index: int) -> Ints:
+        return self.ends[self.end_offsets[index] : self.end_offsets[index + 1]]
+
+    def take(self, indices: Ints) -> "FlatExamples":
+        """A copy of these examples, of which there is at least one."""
+        examples = [self.arrays(index) for index in indices.tolist()]
+        return FlatExamples(
+            tokens=np.concatenate([example.tokens for example in examples]),
+            weights=np.concatenate([example.weights for example in examples]),
+            lengths=self.lengths[indices],
+            ends=np.concatenate([self.turn_ends(index) for index in indices.tolist()]),
+            end_counts=np.diff(self.end_offsets)[indices],
+            row_keys=self.row_keys[indices].tolist(),
+            prompt_keys=None if self.prompt_keys is None else self.prompt_keys[indices].tolist(),
+            metadata=[self.metadata[index] for index in indices.tolist()],
+            extras=[example.extras for example in examples],
+            preferences=[example.preference for example in examples],
+        )
+
+    def _arrays(self, index: int, images: Sequence[Image]) -> ExampleArrays:
         start, stop = self.offsets.item(index), self.offsets.item(index + 1)
+        extras = self._extras(index, start, stop) if self.extras else self.extras
+        preference = None if self.group_places is None else self._preference(index)
         tokens, weights = self.tokens[start:stop], self.weights[start:stop]
-        if self.damaged and checksum(tokens, weights, images) != self.checksums.item(index):
+        if self.damaged and checksum(tokens, weights, images, extras, preference) != self.checksums.item(index):
             raise self.damaged()
-        return ExampleArrays(tokens, weights)
+        return ExampleArrays(tokens, weights, extras, preference)
+
+    def _extras(self, index: int, start: int, stop: int) -> Extras:
+        return {
+            name: values[start:stop] if self.fields.extras[name].shape else values[index, ...]
+            for name, values in self.extras.items()
+        }
+
+    def _preference(self, index: int) -> Preference:
+        columns: Any = self.preferred, self.group_places, self.group_sizes
+        preferred, place, size = (column.item(index) for column in columns)
+        return Preference(bool(preferred), place, size)
 
 
-class Piece(NamedTuple):
-    """Examples end to end, on their way into a shard."""
+class FlatExamples(NamedTuple):
+    """Examples end to end, on their way into a shard. Each has a token, and a first weight of 0.
+
+    Attributes:
+        prompt_keys: `None` if the first user messages are not known.
+        extras: One mapping an example, with arrays as `checked_extra` gives them. Empty if no example has extras.
+        preferences: One for each example. Empty if the examples are not in groups.
+    """
 
     tokens: NDArray[np.int32]
     weights: NDArray[np.float32]
@@ -88,27 +172,35 @@ class Piece(NamedTuple):
     ends: Ints
     end_counts: Ints
     row_keys: Sequence[int]
-    details: Sequence[Details]
+    prompt_keys: Sequence[int] | None
+    metadata: Sequence[Metadata]
+    extras: Sequence[Extras] = ()
+    preferences: Sequence[Preference | None] = ()
 
 
-def make_shard(pieces: Sequence[Piece], pixels: Callable[[Example], Pixels] | None) -> Shard:
-    """Every example must have a token, and a first weight of 0."""
+def make_shard(parts: Sequence[FlatExamples], pixels: LoadMedia | None) -> Shard:
+    """Raises `DataError`, naming the row, if the examples differ in their extras or only some are in groups."""
 
     def joined(name: str, dtype: type) -> Any:
-        array = np.concatenate([np.zeros(0, dtype), *(np.asarray(getattr(piece, name), dtype) for piece in pieces)])
-        array.flags.writeable = False
-        return array
+        return _joined([getattr(part, name) for part in parts], dtype)
 
     tokens, weights = joined("tokens", np.int32), joined("weights", np.float32)
     offsets = np.append(0, np.cumsum(joined("lengths", np.int64)))
-    details = [entry for piece in pieces for entry in piece.details]
-    details = [entry._replace(images=with_checksums(entry.images)) if entry.images else entry for entry in details]
+    metadata = [entry for part in parts for entry in part.metadata]
+    metadata = [entry._replace(images=with_checksums(entry.images)) if entry.images else entry for entry in metadata]
+    extras = [own for part in parts for own in part.extras or [{}] * len(part.metadata)]
+    preferences = [own for part in parts for own in part.preferences or [None] * len(part.metadata)]
+    fields = _common_fields(extras, preferences, metadata)
+    if fields.extras:
+        extras = [_as_declared(own, fields.extras) for own in extras]
     token_view, weight_view = memoryview(tokens), memoryview(weights)
     checksums = [
-        checksum(token_view[start:stop], weight_view[start:stop], entry.images)
-        for (start, stop), entry in zip(itertools.pairwise(offsets.tolist()), details, strict=True)
+        checksum(token_view[start:stop], weight_view[start:stop], entry.images, own, preference)
+        for (start, stop), entry, own, preference in zip(
+            itertools.pairwise(offsets.tolist()), metadata, extras, preferences, strict=True
+        )
     ]
-    return Shard(
+    shard = Shard(
         tokens,
         weights,
         offsets,
@@ -117,21 +209,92 @@ def make_shard(pieces: Sequence[Piece], pixels: Callable[[Example], Pixels] | No
         trained=np.add.reduceat(weights != 0, offsets[:-1], dtype=np.int32),
         weight_sums=np.add.reduceat(weights, offsets[:-1], dtype=np.float64),
         row_keys=joined("row_keys", np.uint64),
+        prompt_keys=None if any(part.prompt_keys is None for part in parts) else joined("prompt_keys", np.uint64),
         checksums=np.array(checksums, np.uint64),
-        details=details,
-        pictured=any(entry.images for entry in details),
+        metadata=metadata,
+        has_images=any(entry.images for entry in metadata),
+        fields=fields,
+        extras={name: _joined([own[name] for own in extras], extra.dtype) for name, extra in fields.extras.items()},
         pixels=pixels,
     )
+    return _with_groups(shard, filter(None, preferences)) if fields.grouped else shard
 
 
-def checksum(tokens: Any, weights: Any, images: Sequence[Image]) -> int:
+def fields_of_shards(firsts: Iterable[tuple[Fields, Origin]]) -> Fields:
+    """The fields of a corpus, from those of each shard and the origin of its first example."""
+    fields = None
+    for more, origin in firsts:
+        fields = more if fields is None else _merged_at(fields, more, origin)
+    return fields or Fields()
+
+
+def fingerprint_of(checksums: Iterable[Any], *settings: Any) -> str:
+    """Does not depend on how the examples are cut into shards. Saved states hold it, so it must never change."""
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
+    for part in checksums:
+        digest.update(part.tobytes())
+    return digest.hexdigest()
+
+
+def checksum(
+    tokens: Any,
+    weights: Any,
+    images: Sequence[Image],
+    extras: Extras | None = None,
+    preference: Preference | None = None,
+) -> int:
     """Part of the stored format and of every fingerprint, so it must never change."""
     value = xxhash.xxh3_64_intdigest(weights, xxhash.xxh3_64_intdigest(tokens))
     for image in images:
         value = xxhash.xxh3_64_intdigest(picture_key(image.picture), value)
+    for name, values in sorted(extras.items()) if extras else ():
+        numbers = np.asarray(values, "<f8")  # the same whether a shard stores 1 as a whole number or as a float
+        value = xxhash.xxh3_64_intdigest(f"{name} {numbers.shape}".encode() + numbers.tobytes(), value)
+    if preference is not None:
+        value = xxhash.xxh3_64_intdigest(b"%d %d %d" % preference, value)
     return value
 
 
 def picture_key(picture: Picture) -> bytes:
     """An image file counts by its name alone, so that the data may move."""
     return xxhash.xxh3_64_digest(os.fsencode(os.path.basename(picture)) if isinstance(picture, str) else picture)
+
+
+def _common_fields(
+    extras: Sequence[Extras], preferences: Sequence[Preference | None], metadata: Sequence[Metadata]
+) -> Fields:
+    if not any(extras) and not any(preferences):
+        return Fields()
+    none: Any = np.zeros(0)
+    own = [fields_of(ExampleArrays(none, none, *pair)) for pair in zip(extras, preferences, strict=True)]
+    fields = own[0]
+    for more, entry in zip(own, metadata, strict=True):
+        fields = fields if more == fields else _merged_at(fields, more, entry.origin())
+    return fields
+
+
+def _merged_at(fields: Fields, more: Fields, origin: Origin) -> Fields:
+    try:
+        return merged(fields, more)
+    except ValueError as error:
+        raise DataError(str(error), reason="other fields", origin=origin) from None
+
+
+def _as_declared(extras: Extras, declared: Mapping[str, Extra]) -> Extras:
+    return {name: np.asarray(extras[name], extra.dtype) for name, extra in declared.items()}
+
+
+def _with_groups(shard: Shard, preferences: Iterable[Preference]) -> Shard:
+    preferred, places, sizes = zip(*preferences, strict=True)
+    return dataclasses.replace(
+        shard,
+        preferred=_joined([preferred], np.int8),
+        group_places=_joined([places], np.int32),
+        group_sizes=_joined([sizes], np.int32),
+    )
+
+
+def _joined(parts: Sequence[Any], dtype: Any) -> Any:
+    array = np.concatenate([np.array(part, dtype, copy=None, ndmin=1) for part in parts] or [np.zeros(0, dtype)])
+    array.flags.writeable = False
+    return array

@@ -28,7 +28,7 @@ def split(corpus: Corpus, *, validation: float = 0.05, test: float = 0.0, seed: 
     require_count("seed", seed, 0)
     if not (validation >= 0 and test >= 0 and validation + test < 1):
         raise ValueError(f"validation={validation} and test={test} must be shares from 0 that add up to less than 1.")
-    draws = uniform(whole.column(lambda shard: shard.row_keys), f"split {seed}")
+    draws = uniform(whole.index_column("row_keys"), f"split {seed}")
     in_validation, in_test = draws < validation, draws >= 1 - test
     parts = Splits(
         *(Corpus(whole.select(np.flatnonzero(side))) for side in (~in_validation & ~in_test, in_validation, in_test))

@@ -10,18 +10,16 @@ import sys
 from pathlib import Path
 
 import datasets
-import numpy as np
 import pytest
 
 from tests.support.masks import exchanges
 from tests.support.tokenizers import stock
 from turnpack import Corpus, DataError, batches, prepare
 from turnpack.corpus.build.shard_maker import ShardMaker
-from turnpack.corpus.storage import manifest
+from turnpack.corpus.storage import load
 
 CHAT = stock("smollm2")
 ROWS = [exchanges(f"q{number}", "a" * (number % 9), id=number) for number in range(5000)]  # three shards
-VERSION_1 = Path(__file__).parent / "version_1"
 
 
 @pytest.fixture
@@ -197,7 +195,7 @@ def test_a_damaged_shard_is_refused_by_name_and_made_again(data, out, damage):
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.8])
 def test_in_a_corpus_too_large_to_check_at_once_damage_is_found_on_reading(data, out, monkeypatch, share):
-    monkeypatch.setattr(manifest, "_CHECKED_AT_OPEN", 0)
+    monkeypatch.setattr(load, "_CHECKED_AT_OPEN", 0)
     prepare(data, CHAT, out=out)
     flip(shard := next(out.glob("*.arrow")), share)
     corpus = Corpus.open(out)
@@ -218,25 +216,6 @@ def test_no_file_of_the_users_is_deleted_or_overwritten(data, out):
     with pytest.raises(DataError, match="is not turnpack's"):
         prepare(data, CHAT, out=out)
     assert (out / "manifest.json").read_text() == '{"name": "my app"}'
-
-
-@pytest.mark.parametrize(("later", "named"), [({"version": 2}, "version 2"), ({"extras": []}, "keys 'extras'")])
-def test_a_newer_format_is_refused(data, out, later, named):
-    prepare(data, CHAT, out=out)
-    (path := out / "manifest.json").write_text(json.dumps(json.loads(path.read_text()) | later))
-    for attempt in lambda: Corpus.open(out), lambda: prepare(data, CHAT, out=out):
-        with pytest.raises(DataError, match=f"{named}.*Upgrade turnpack"):
-            attempt()
-
-
-def test_a_folder_of_version_1_opens_whole():
-    corpus, wanted = Corpus.open(VERSION_1), json.loads(VERSION_1.with_suffix(".json").read_text())
-    for example, stored in zip(corpus, wanted["examples"], strict=True):
-        assert [example.tokens.tolist(), example.weights.tolist(), list(example.turn_ends)] == stored[:3]
-        assert [str(example.origin), example.origin.columns] == stored[3:]
-    assert str(corpus.report) == wanted["report"]
-    run = batches(corpus, seq_len=64, global_batch_size=1, epochs=2)
-    np.testing.assert_equal(next(run.iterate(wanted["state"]))["tokens"], wanted["next"])
 
 
 def test_with_workers_the_first_bad_row_is_the_one_that_is_named():

@@ -158,7 +158,7 @@ def test_from_examples_counts_what_a_chain_dropped():
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_len": 0}, {"history": "all"}, {"overlong": "x"}, {"workers": -1}, {"out": "s3://b"}]
+    "options", [{"max_len": 0}, {"history": "all"}, {"overlong": "x"}, {"workers": -1}, {"storage_options": {"a": 1}}]
 )
 def test_impossible_settings_are_refused_before_the_data_is_opened(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -153,7 +153,7 @@ def test_nothing_that_was_made_under_earlier_rules_is_reused(out, tmp_path, monk
 
 
 def test_a_folder_of_the_first_release_outlives_a_failed_call_and_is_replaced_by_a_good_one(out):
-    shutil.copytree(Path(__file__).parent / "version_1", out)
+    shutil.copytree(Path(__file__).parents[1] / "storage/version_1", out)
     first, shards = contents(Corpus.open(out)), set(out.glob("*.arrow"))
     with pytest.raises(KeyError):
         prepare(ROWS, CHAT, out=out, steps=[lambda c: c if c["id"] < 2090 else c["gone"]])

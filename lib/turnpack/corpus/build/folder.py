@@ -1,217 +1,163 @@
 """Prepares into a folder: once for all callers, going on from finished shards, and never from stale ones.
 
-A shard's name begins with a hash of its rows and of the recipe, so a shard that can be used again is found
-by name. New shards lie beside the earlier corpus until the manifest is replaced, which is the only commit. A
-journal lists what turnpack has begun to write, and nothing else is ever deleted.
+A shard's name begins with a hash of its rows and of the options, so a shard that can be used again is found by name.
 """
 
-import dataclasses
 import json
 import logging
 import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple
 
-import filelock
 import xxhash
 
 from turnpack.chat.format import internals_of
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.workers import Workers, shards_of
-from turnpack.corpus.corpus import Corpus, fingerprint_of, open_corpus
-from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
-from turnpack.corpus.storage import manifest
+from turnpack.corpus.report import Report, bounded, combined
+from turnpack.corpus.selection import Selection
+from turnpack.corpus.storage.folders.folder import Folder
+from turnpack.corpus.storage.load import check_bytes, load
 from turnpack.corpus.storage.manifest import Manifest, read_manifest
-from turnpack.corpus.storage.shard_file import (
-    Mapped,
-    ShardFile,
-    finished_shard,
-    has_same_images,
-    write_shard,
-    write_whole,
-)
+from turnpack.corpus.storage.processors import store_processor
+from turnpack.corpus.storage.stored_shard import ShardSummary, StoredShard, finished_shard, shard_file
+from turnpack.corpus.storage.transaction import Transaction
 from turnpack.errors import DataError, RowError
-from turnpack.rows.decontamination.step import Decontaminate
 from turnpack.rows.readers.reader import Reader
 from turnpack.rows.readers.row_blocks import Block
 
-RULES = 2
-"""Raise this whenever the same call would give other examples, so that stored ones are made again."""
+RULES = 3
+"""Raise this whenever the same call would give other examples or columns, so that stored ones are made again."""
 
-_LOCK, _JOURNAL = ".turnpack-lock", ".turnpack-journal"
-_OWN = re.compile(r"(shard|processor)-\d+-\w{16}(-\w{16}\.arrow|-\w{32}\.partial)?")
-_PARTIAL = re.compile(r"manifest\.json-[0-9a-f]{32}\.partial")
 _log = logging.getLogger("turnpack")
 
-_Done: TypeAlias = tuple[ShardFile, Report]
 
-
-def prepare_folder(folder: Path, reader: Reader, recipe: ShardMaker, workers: Workers, version: str | None) -> Corpus:
-    reusable = version is not None or not (recipe.steps or callable(recipe.reshape.maker))
-    key = _recipe_key(recipe, version)
+def prepare_folder(
+    folder: Folder, reader: Reader, maker: ShardMaker, workers: Workers, version: str | None
+) -> Selection:
+    reusable = version is not None or not maker.rows.has_functions
+    key = _digest(RULES, maker.reuse_key(), version)
     call = _digest(key, reader.signature) if reusable and reader.signature else None
-    if corpus := _unchanged(folder, call, recipe):
-        return corpus
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / _LOCK):
-        return _unchanged(folder, call, recipe) or _Build(folder, recipe, key, reusable).run(reader, workers, call)
+    if unchanged := _unchanged(folder, call, maker):
+        return unchanged
+    with folder.lock(call):
+        return _unchanged(folder, call, maker) or _Build(folder, maker, key, call, reusable).run(reader, workers)
 
 
-def _unchanged(folder: Path, call: str | None, recipe: ShardMaker) -> Corpus | None:
+def _unchanged(folder: Folder, call: str | None, maker: ShardMaker) -> Selection | None:
     try:
-        found = read_manifest(folder)
-        if call is None or found.call != call:
+        manifest = read_manifest(folder)
+        if call is None or manifest.call != call:
             return None
-        corpus = open_corpus(folder, found, internals_of(recipe.chat).vision)
-        pictured = (Mapped(folder / shard.name, shard, None) for shard in found.shards if shard.images)
-        fresh = all(has_same_images(mapped(), mapped.entry.images, mapped.path) for mapped in pictured)
+        selection = load(folder, manifest, internals_of(maker.chat).vision)
+        check_bytes(folder, manifest)
+        fresh = all(isinstance(shard, StoredShard) and shard.has_same_images() for shard in selection.shards)
     except DataError as error:
         if error.reason in ("foreign manifest", "newer format"):
             raise
         return None
-    return corpus if fresh and not _lacks_images(found.report) else None
+    return selection if fresh and not _lacks_images(manifest.report) else None
+
+
+class _Job(NamedTuple):
+    """One shard's rows. `finished` names a file that an earlier call made of the same rows."""
+
+    stem: str
+    blocks: Sequence[Block]
+    finished: str | None
+
+
+class _Result(NamedTuple):
+    """`data` is the file's bytes, if the worker could not store them. `spoilt` names a file that it found unusable."""
+
+    summary: ShardSummary
+    data: Any = None
+    spoilt: str | None = None
 
 
 @dataclass(frozen=True)
-class _Write:
-    """The function that workers run: one shard's rows to its file."""
+class _WriteShard:
+    """The function that workers run."""
 
-    folder: Path
-    recipe: ShardMaker
+    folder: Folder
+    maker: ShardMaker
 
-    def __call__(self, job: tuple[str, Sequence[Block]]) -> _Done:
-        shard, report = self.recipe(job[1])
-        report = bounded(report, KINDS_IN_A_SHARD)
-        return write_shard(shard, report, self.folder, job[0]), report
+    def __call__(self, job: _Job) -> _Result:
+        found = finished_shard(self.folder, job.finished) if job.finished else None
+        if found and not _lacks_images(found.report):
+            return _Result(found)
+        summary, data = shard_file(*self.maker(job.blocks), job.stem)
+        if self.folder.is_shared:
+            self.folder.write(summary.entry.name, data)
+        return _Result(summary, None if self.folder.is_shared else data, None if found else job.finished)
 
 
+@dataclass(frozen=True)
 class _Build:
-    """One call's work in a folder whose lock it holds."""
+    """One call's work in a folder whose lock it holds.
 
-    def __init__(self, folder: Path, recipe: ShardMaker, key: str, reusable: bool) -> None:
-        self._folder, self._recipe, self._key, self._reusable = folder, recipe, key, reusable
-        journal = folder / _JOURNAL
-        self._stems = set(journal.read_text().split()) if journal.exists() else set()
-        self._before = read_manifest(folder) if (folder / manifest.NAME).exists() else None
-        if self._before:  # a copy of the folder may have left the journal behind
-            self._stems |= {_stem(shard.name) for shard in self._before.shards}
-        self._finished = {_stem(path.name): path for path in folder.glob("shard-*.arrow")} if reusable else {}
-        self._order: list[_Done | None] = []
+    Attributes:
+        key: A hash of the options.
+        call: A hash of the options and of the source's state, if that can be known.
+        reusable: Whether the shards depend on nothing but their rows and `key`.
+    """
 
-    def run(self, reader: Reader, workers: Workers, call: str | None) -> Corpus:
-        try:
-            made, names = self._make(reader, workers, call)
-            corpus = open_corpus(self._folder, made, internals_of(self._recipe.chat).vision)
-        except BaseException as error:
-            if isinstance(error, RowError) or not self._reusable:  # else the next call goes on from these shards
-                self._undo()
-            raise
-        if made.shards:
-            made.write(self._folder)
-            self._clear(names)
-        else:
-            self._undo()
-        return corpus
+    folder: Folder
+    maker: ShardMaker
+    key: str
+    call: str | None
+    reusable: bool
 
-    def _make(self, reader: Reader, workers: Workers, call: str | None) -> tuple[Manifest, set[str]]:
-        """Writes all but the manifest. Also gives the names to keep, with those of shards that have no example."""
-        written = iter(list(workers(_Write(self._folder, self._recipe), self._jobs(reader))))
-        done = [found or next(written) for found in self._order]
-        shards = tuple(shard for shard, _ in done if shard.examples)
-        report, chat = bounded(combined(report for _, report in done)), self._recipe.chat
-        mapped = (Mapped(self._folder / shard.name, shard, None)() for shard in shards)
-        fingerprint = fingerprint_of(mapped, internals_of(chat).fingerprint_settings(), self._recipe.settings())
-        processor = self._save_processor() if any(shard.images for shard in shards) else None
-        made = Manifest(
-            fingerprint, chat.pad_id, internals_of(chat).encoder.vocabulary_digest, call, processor, shards, report
-        )
-        return made, {processor or "", *(shard.name for shard, _ in done)}
+    def run(self, reader: Reader, workers: Workers) -> Selection:
+        with Transaction.begin(self.folder) as transaction:
+            try:
+                jobs = self._jobs(reader, transaction.finished if self.reusable else {})
+                for result in workers(_WriteShard(self.folder, self.maker), jobs):
+                    transaction.add(self._stored(result))
+                manifest = self._manifest(transaction)
+            except BaseException as error:
+                if isinstance(error, RowError) or not self.reusable:  # else the next call goes on from these shards
+                    transaction.roll_back()
+                raise
+            transaction.commit(manifest) if manifest.shards else transaction.roll_back()
+        return load(self.folder, manifest, internals_of(self.maker.chat).vision)
 
-    def _undo(self) -> None:
-        """Takes away what this call has written beside an earlier corpus."""
-        if self._before:
-            self._clear({self._before.processor or "", *(shard.name for shard in self._before.shards)})
-
-    def _jobs(self, reader: Reader) -> Iterator[tuple[str, Sequence[Block]]]:
+    def _jobs(self, reader: Reader, finished: Mapping[str, str]) -> Iterator[_Job]:
+        has_vision = internals_of(self.maker.chat).vision is not None
         for number, blocks in enumerate(shards_of(reader.blocks())):
             homes = sorted({os.path.abspath(os.path.dirname(block.file or "")) for block in blocks})  # of its images
             rows = [block.digest().hex() for block in blocks]
-            has_vision = internals_of(self._recipe.chat).vision is not None
-            stem = f"shard-{number:05}-{_digest(self._key, rows, homes if has_vision else None)}"
-            self._order.append(found := self._usable(stem))
-            if not found:
-                self._claim(stem)
-                yield stem, blocks
+            stem = f"shard-{number:05}-{_digest(self.key, rows, homes if has_vision else None)}"
+            self.folder.announce(stem)
+            yield _Job(stem, blocks, finished.get(stem))
 
-    def _usable(self, stem: str) -> _Done | None:
-        if stem not in self._finished:
-            return None
-        if (found := finished_shard(self._finished[stem])) is None:
-            _log.warning(
-                "The shard %s is damaged or its images have changed, so it is made again.", self._finished[stem]
-            )
-            return None
-        return None if _lacks_images(found[1]) else found
+    def _stored(self, result: _Result) -> ShardSummary:
+        if result.spoilt:
+            text = "The shard %s/%s is damaged or its images have changed, so it is made again."
+            _log.warning(text, self.folder, result.spoilt)
+        if result.data is not None:
+            self.folder.write(result.summary.entry.name, result.data)
+        return result.summary
 
-    def _save_processor(self) -> str | None:
-        """The earlier corpus may use the same name, so each file appears there only once it is whole."""
-        vision = internals_of(self._recipe.chat).vision
-        assert vision is not None
-        self._claim(name := f"processor-00000-{self._key}")
-        partial = self._folder / f"{name}-{uuid.uuid4().hex}.partial"
-        try:
-            vision.processor().save_pretrained(partial)
-        except (AttributeError, TypeError, ValueError) as error:  # as for one that was put together by hand
-            _log.warning("The processor cannot be saved (%r), so Corpus.open will need chat=.", error)
-            return None
-        for file in list(filter(Path.is_file, partial.rglob("*"))):
-            (target := self._folder / name / file.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-        return name
-
-    def _claim(self, stem: str) -> None:
-        self._stems.add(stem)
-        with open(self._folder / _JOURNAL, "a") as journal:
-            journal.write(f"\n{stem}")
-
-    def _clear(self, keep: set[str]) -> None:
-        """Deletes what was written here and the corpus does not need. The corpus is whole even if that fails."""
-        try:
-            for path in list(self._folder.iterdir()):
-                own = _stem(path.name) in self._stems and _OWN.fullmatch(path.name)
-                if path.name not in keep and (own or _PARTIAL.fullmatch(path.name)):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
-            write_whole(self._folder / _JOURNAL, "\n".join(sorted(map(_stem, keep))).encode(), manifest.NAME)
-        except OSError as error:
-            _log.warning("Files that the corpus does not need may be left in %s: %s", self._folder, error)
-
-
-def _stem(name: str) -> str:
-    return "-".join(name.split("-")[:3])
+    def _manifest(self, transaction: Transaction) -> Manifest:
+        chat, shards, fields = internals_of(self.maker.chat), transaction.entries(), transaction.fields()
+        has_images = any(shard.images for shard in shards)
+        return Manifest(
+            fingerprint=self.maker.fingerprint(transaction.checksums()),
+            pad_id=self.maker.chat.pad_id,
+            vocabulary=chat.encoder.vocabulary_digest,
+            call=self.call,
+            processor=store_processor(self.folder, chat.vision, self.key) if has_images else None,
+            shards=shards,
+            report=bounded(combined(transaction.reports())),
+            fields=fields,
+        )
 
 
 def _lacks_images(report: Report) -> bool:
     """Rows that were skipped for their images may be good by now."""
     return any(reason in ("missing image", "broken image", "huge image") for reason in [*report.dropped, *report.cut])
-
-
-def _recipe_key(recipe: ShardMaker, version: str | None) -> str:
-    maker = recipe.reshape.maker
-    functions = [maker if isinstance(maker, str) else maker is not None, len(recipe.steps), version]
-    functions += [step.fingerprint for step in (*recipe.steps, *recipe.screens) if isinstance(step, Decontaminate)]
-    normalize = dataclasses.asdict(recipe.normalize)
-    normalize["media_folder"] = normalize["media_folder"] and os.path.abspath(
-        os.path.expanduser(normalize["media_folder"])
-    )
-    reading = [recipe.reshape.columns, normalize, recipe.on_error]
-    return _digest(
-        RULES, internals_of(recipe.chat).reuse_key(recipe.chat.pad_id), recipe.settings(), functions, reading
-    )
 
 
 def _digest(*values: object) -> str:

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,22 @@ from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.tokenize import reference_only
 from turnpack.chat.tokenizer.encoder import BackendMismatchError
 from turnpack.corpus.build.folder import prepare_folder
+from turnpack.corpus.build.options import ExampleOptions, RowOptions
 from turnpack.corpus.build.shard_maker import ShardMaker
-from turnpack.corpus.build.stateful import Watched
+from turnpack.corpus.build.stateful import StateChecked
 from turnpack.corpus.build.steps import Step, parted
 from turnpack.corpus.build.workers import Workers, as_workers, shards_of
-from turnpack.corpus.corpus import Corpus, announced, fingerprint_of
-from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
+from turnpack.corpus.corpus import Corpus, finished_corpus
+from turnpack.corpus.report import bounded, combined
 from turnpack.corpus.selection import Selection
-from turnpack.corpus.shard import Shard
+from turnpack.corpus.shard import fields_of_shards
+from turnpack.corpus.storage.folders.locations import folder_at
 from turnpack.errors import OnError
 from turnpack.rows.decontamination.step import Decontaminate
 from turnpack.rows.makers.reshape import Maker, Reshape
 from turnpack.rows.normalize import Normalize
 from turnpack.rows.readers.open_rows import open_rows
 from turnpack.rows.readers.reader import Reader
-from turnpack.rows.readers.row_blocks import Block
 
 
 def prepare(
@@ -44,6 +44,7 @@ def prepare(
     steps: Sequence[Step] = (),
     on_error: OnError = "raise",
     out: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     version: str | None = None,
     workers: int | Workers = 1,
     split: Any = None,
@@ -74,7 +75,8 @@ def prepare(
         steps: Your own functions on a Conversation, each giving one, several or `None`. What a step or
             a maker gives must depend on its row alone.
         on_error: `"skip"` counts a bad row by its reason and goes on.
-        out: A local folder to write to and map from. An unchanged call opens it at once.
+        out: A local folder or an fsspec URL to write to and read from. An unchanged call opens it at once.
+        storage_options: For a URL as `out`, the arguments of its fsspec file system.
         version: Your name for what your `steps` and `maker` do. Without one, they are run again each time.
         workers: How many processes work, this one included, or `turnpack_adapters.ray.RayWorkers`. The result
             is the same.
@@ -82,14 +84,14 @@ def prepare(
     max_len = int(max_len) if isinstance(max_len, np.integer) else max_len
     normalize = Normalize(roles=roles, media_folder=media_folder, allow_urls=allow_urls, allow_any_path=allow_any_path)
     own_steps, screens = parted((steps,) if callable(steps) else steps)
-    recipe = ShardMaker(
-        chat, Reshape(maker, columns), normalize, own_steps, train_on, history, max_len, overlong, on_error, screens
-    )
+    rows = RowOptions(Reshape(maker, columns), normalize, own_steps, screens, on_error)
     run = as_workers(workers)
-    if run is not map:
-        recipe = _watched(recipe)
-    if out is not None and "://" in os.fspath(out):
-        raise ValueError(f"out={out!r} is a URL, but shards are memory-mapped. Give a local or mounted folder.")
+    shard_maker = ShardMaker(
+        chat, rows if run is map else _state_checked(rows), ExampleOptions(train_on, history, max_len, overlong)
+    )
+    if storage_options and out is None:
+        raise ValueError("storage_options= is for a URL as out=. fsspec's own configuration applies to the data.")
+    folder = None if out is None else folder_at(out, storage_options)
     reading: dict[str, Any] = {
         "split": split,
         "config": config,
@@ -100,39 +102,37 @@ def prepare(
     }
     reader = data if isinstance(data, Reader) else open_rows(data, **reading)
 
-    def build(recipe: ShardMaker) -> Corpus:
-        if out is None:
-            return announced(_in_memory(reader, recipe, run))
-        return announced(prepare_folder(Path(out).expanduser().absolute(), reader, recipe, run, version))
+    def build(shard_maker: ShardMaker) -> Corpus:
+        if folder is None:
+            return finished_corpus(_in_memory(reader, shard_maker, run))
+        return finished_corpus(prepare_folder(folder, reader, shard_maker, run, version))
 
     try:
-        return build(recipe)
+        return build(shard_maker)
     except BackendMismatchError as error:
         if isinstance(data, Iterator):
             raise RuntimeError(
                 "The fast tokenizer failed a check, and this data cannot be read again. Pass a list."
             ) from None
         logging.getLogger("turnpack").warning("%s, so all rows are done again without it.", error)
-    return build(dataclasses.replace(recipe, chat=reference_only(chat)))
+    return build(dataclasses.replace(shard_maker, chat=reference_only(chat)))
 
 
-def _watched(recipe: ShardMaker) -> ShardMaker:
-    maker = recipe.reshape.maker
-    reshape = dataclasses.replace(recipe.reshape, maker=Watched(maker) if callable(maker) else maker)
-    steps = tuple(step if isinstance(step, Decontaminate) else Watched(step) for step in recipe.steps)
-    return dataclasses.replace(recipe, reshape=reshape, steps=steps)
+def _state_checked(rows: RowOptions) -> RowOptions:
+    maker = rows.reshape.maker
+    reshape = dataclasses.replace(rows.reshape, maker=StateChecked(maker) if callable(maker) else maker)
+    steps = tuple(step if isinstance(step, Decontaminate) else StateChecked(step) for step in rows.steps)
+    return dataclasses.replace(rows, reshape=reshape, steps=steps)
 
 
-def _in_memory(reader: Reader, recipe: ShardMaker, workers: Workers) -> Corpus:
-    def one(blocks: Sequence[Block]) -> tuple[Shard, Report]:
-        shard, report = recipe(blocks)
-        # No worker need send the processor back.
-        return dataclasses.replace(shard, pixels=None), bounded(report, KINDS_IN_A_SHARD)
-
-    done = list(workers(one, shards_of(reader.blocks())))
-    shards = [dataclasses.replace(shard, pixels=internals_of(recipe.chat).vision) for shard, _ in done if len(shard)]
-    fingerprint = fingerprint_of(shards, internals_of(recipe.chat).fingerprint_settings(), recipe.settings())
-    accounts = bounded(combined(report for _, report in done))
-    sized = [(len(shard), shard) for shard in shards]
-    vocabulary = internals_of(recipe.chat).encoder.vocabulary_digest
-    return Corpus(Selection(sized, accounts, fingerprint, recipe.chat.pad_id, vocabulary))
+def _in_memory(reader: Reader, shard_maker: ShardMaker, workers: Workers) -> Selection:
+    chat, done = internals_of(shard_maker.chat), list(workers(shard_maker, shards_of(reader.blocks())))
+    shards = [dataclasses.replace(shard, pixels=chat.vision) for shard, _ in done if len(shard)]
+    return Selection(
+        shards,
+        accounts=bounded(combined(report for _, report in done)),
+        fingerprint=shard_maker.fingerprint(shard.checksums for shard in shards),
+        pad_id=shard_maker.chat.pad_id,
+        vocabulary=chat.encoder.vocabulary_digest,
+        fields=fields_of_shards((shard.fields, shard.metadata[0].origin()) for shard in shards),
+    )

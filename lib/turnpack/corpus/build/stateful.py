@@ -19,7 +19,7 @@ _REPEATS = 8
 _log = logging.getLogger("turnpack")
 
 
-class Watched:
+class StateChecked:
     """Stands in for a step or a maker, and looks at its state at ever longer intervals.
 
     Once the state has changed, a copy of the function is given the first row again. A cache or a counter answers

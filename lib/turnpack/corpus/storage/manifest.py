@@ -2,24 +2,47 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from turnpack.batching.table import Phase
 from turnpack.corpus.report import Report, from_stored, to_stored
-from turnpack.corpus.storage.shard_file import ShardFile, damaged, is_intact, write_whole
+from turnpack.corpus.storage.folders.folder import Folder
+from turnpack.corpus.storage.stored_shard import ShardEntry
 from turnpack.errors import DataError
+from turnpack.fields import Extra, Fields
 from turnpack.rows.limits import listed
 
 NAME = "manifest.json"
-VERSION = 1
+VERSIONS = (1, 2)
 _FORMAT = "turnpack corpus"
-_CHECKED_AT_OPEN = 2**29  # bytes. Past that, each example is checked when it is read, which is done anyway.
+_SINCE_VERSION_2 = {"fields", "mixture"}
+
+
+@dataclass(frozen=True)
+class MixtureEntry:
+    """What a stored mixture has beside its shards, which hold each example once. `Selection` describes the rest.
+
+    Attributes:
+        examples: The number of examples in the mixture, copies included.
+        picks: The file with each one's place in the shards, as int64.
+        source_ids: The file with the index of each one's source, as int32.
+    """
+
+    examples: int
+    picks: str
+    source_ids: str
+    sources: tuple[str, ...]
+    source_accounts: tuple[Report, ...]
+    source_sizes: tuple[int, ...]
+    phases: tuple[Phase, ...]
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """A prepared folder's table of contents.
+    """A stored corpus's table of contents.
 
     Attributes:
         vocabulary: A hash of the tokenizer's tokens and their ids.
@@ -28,56 +51,103 @@ class Manifest:
     """
 
     fingerprint: str
-    pad_id: int
-    vocabulary: str
+    pad_id: int | None
+    vocabulary: str | None
     call: str | None
     processor: str | None
-    shards: tuple[ShardFile, ...]
+    shards: tuple[ShardEntry, ...]
     report: Report
+    fields: Fields = field(default_factory=Fields)
+    mixture: MixtureEntry | None = None
 
-    def write(self, folder: Path) -> None:
-        fields = {"format": _FORMAT, "version": VERSION} | dataclasses.asdict(self) | {"report": to_stored(self.report)}
-        write_whole(folder / NAME, json.dumps(fields, indent=1).encode(), NAME)
+    @property
+    def version(self) -> int:
+        """The lowest that can hold this corpus, so that earlier releases open what they can."""
+        return 2 if self.fields or self.mixture or any(shard.processor for shard in self.shards) else 1
 
-    def check(self, folder: Path) -> None:
-        """Raises `DataError`, naming a shard that is missing or damaged."""
-        small = sum(shard.size for shard in self.shards) <= _CHECKED_AT_OPEN
-        for shard in self.shards:
-            path = folder / shard.name
-            if not path.is_file():
-                raise damaged(path, "it is missing")
-            if (size := path.stat().st_size) != shard.size:
-                raise damaged(path, f"it has {size:,} bytes instead of {shard.size:,}")
-            if small and not is_intact(path):
-                raise damaged(path)
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The size of each file with examples or their order."""
+        sizes = {shard.name: shard.size for shard in self.shards}
+        if mixture := self.mixture:
+            sizes |= {mixture.picks: 8 * mixture.examples, mixture.source_ids: 4 * mixture.examples}
+        return sizes
+
+    @property
+    def names(self) -> set[str]:
+        """Every file and folder that it refers to."""
+        return {*self.sizes, *filter(None, [self.processor, *(shard.processor for shard in self.shards)])}
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / NAME
+def write_manifest(folder: Folder, manifest: Manifest) -> None:
+    stored = {"format": _FORMAT, "version": manifest.version} | vars(manifest)
+    stored["shards"] = [
+        {key: value for key, value in vars(shard).items() if value or key != "processor"} for shard in manifest.shards
+    ]
+    stored["report"] = to_stored(manifest.report)
+    extras = {name: extra._asdict() for name, extra in sorted(manifest.fields.extras.items())}
+    stored["fields"] = {"grouped": manifest.fields.grouped, "extras": extras}
+    if mixture := manifest.mixture:
+        accounts, phases = map(to_stored, mixture.source_accounts), (phase._asdict() for phase in mixture.phases)
+        stored["mixture"] = vars(mixture) | {"source_accounts": list(accounts), "phases": list(phases)}
+    known = {key: value for key, value in stored.items() if manifest.version > 1 or key not in _SINCE_VERSION_2}
+    folder.write(NAME, json.dumps(known, indent=1).encode())
+
+
+def read_manifest(folder: Folder) -> Manifest:
     try:
-        fields = json.loads(path.read_bytes())
-        if fields["format"] != _FORMAT:
-            raise KeyError("format")
-        if fields["version"] == VERSION and not (unknown := _unknown_keys(fields)):
-            shards = tuple(ShardFile(**shard) for shard in fields["shards"])
-            if any(Path(name).name != name for name in [fields["processor"] or "", *(shard.name for shard in shards)]):
-                raise ValueError("it names a file outside its folder")
-            plain = (fields[name] for name in ("fingerprint", "pad_id", "vocabulary", "call", "processor"))
-            return Manifest(*plain, shards, from_stored(fields["report"]))  # type: ignore[call-arg]
+        data = folder.read(NAME)
     except (FileNotFoundError, NotADirectoryError):
         text = f"{folder} holds no whole corpus: it has no {NAME}. Check the path, or call prepare to finish it."
         raise DataError(text, reason="no corpus") from None
-    except (ValueError, KeyError, TypeError) as error:
-        text = f"{path} is not turnpack's, or is damaged. Use another folder or, if turnpack wrote it, delete it."
+    try:
+        stored = json.loads(data)
+        if stored["format"] != _FORMAT:
+            raise KeyError("format")
+        if stored["version"] not in VERSIONS:
+            found = f"format version {stored['version']!r}, and this turnpack reads up to version {VERSIONS[-1]}"
+        elif unknown := _unknown_keys(stored):
+            found = f"the keys {listed(unknown)}, which this turnpack does not know"
+        else:
+            return _parsed(stored)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        text = (
+            f"{folder}/{NAME} is not turnpack's, or is damaged. Use another folder or, if turnpack wrote it, delete it."
+        )
         raise DataError(text, reason="foreign manifest") from error
-    if fields["version"] == VERSION:
-        found = f"the keys {listed(unknown)}, which this turnpack does not know"
-    else:
-        found = f"format version {fields['version']!r}, and this turnpack reads version {VERSION}"
-    raise DataError(f"{path} has {found}. Upgrade turnpack.", reason="newer format")
+    raise DataError(f"{folder}/{NAME} has {found}. Upgrade turnpack.", reason="newer format")
 
 
-def _unknown_keys(fields: dict[str, Any]) -> list[str]:
+def _parsed(stored: Mapping[str, Any]) -> Manifest:
+    manifest = Manifest(
+        **{key: stored[key] for key in ("fingerprint", "pad_id", "vocabulary", "call", "processor")},
+        shards=tuple(ShardEntry(**shard) for shard in stored["shards"]),
+        report=from_stored(stored["report"]),
+    )
+    if stored["version"] > 1:
+        extras = {name: Extra(one["dtype"], tuple(one["shape"])) for name, one in stored["fields"]["extras"].items()}
+        mixture = stored["mixture"] and _parsed_mixture(stored["mixture"])
+        manifest = dataclasses.replace(manifest, fields=Fields(stored["fields"]["grouped"], extras), mixture=mixture)
+    if any(Path(name).name != name for name in manifest.names):
+        raise ValueError("it names a file outside its folder")
+    return manifest
+
+
+def _parsed_mixture(stored: Mapping[str, Any]) -> MixtureEntry:
+    return MixtureEntry(
+        stored["examples"],
+        stored["picks"],
+        stored["source_ids"],
+        tuple(stored["sources"]),
+        tuple(map(from_stored, stored["source_accounts"])),
+        tuple(stored["source_sizes"]),
+        tuple(Phase(**phase) for phase in stored["phases"]),
+    )
+
+
+def _unknown_keys(stored: Mapping[str, Any]) -> list[str]:
     """A later release may store what changes the examples' meaning, so nothing is passed over."""
-    unknown = set(fields) - {"format", "version", *Manifest.__annotations__}
-    return sorted(unknown.union(*(set(shard) - set(ShardFile.__annotations__) for shard in fields["shards"])))
+    known = {"format", "version", *Manifest.__annotations__} - (_SINCE_VERSION_2 if stored["version"] == 1 else set())
+    inner: list[tuple[Any, type]] = [(shard, ShardEntry) for shard in stored["shards"]]
+    inner += [(stored.get("fields") or {}, Fields), (stored.get("mixture") or {}, MixtureEntry)]
+    return sorted((set(stored) - known).union(*(set(keys) - set(kind.__annotations__) for keys, kind in inner)))

@@ -10,7 +10,7 @@ from turnpack.rows.readers.row_blocks import Block
 
 
 @dataclass
-class Ledger:
+class ReportBuilder:
     """Rows go by their index in the block. A row is counted under the first fault that it meets."""
 
     block: Block
@@ -24,7 +24,7 @@ class Ledger:
     def note(self, note: Note, index: int) -> None:
         self.notes.setdefault(note.kind, {}).setdefault(index, note.warning)
 
-    def report(self, kept: set[int], tokenizers: Mapping[str, int]) -> Report:
+    def build(self, kept: set[int], tokenizers: Mapping[str, int]) -> Report:
         """A row with a fault is cut if it is among those `kept`, which gave an example, and else dropped."""
         first = self.block.first
         noted = {kind: sorted(rows.keys() & kept) for kind, rows in self.notes.items()}

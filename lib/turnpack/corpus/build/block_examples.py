@@ -1,0 +1,55 @@
+"""A block's tokens to its examples in flat arrays, counting what became of each row."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from turnpack.chat.masking.cut import TOO_LONG
+from turnpack.chat.masking.examples import make_examples
+from turnpack.chat.values import Tokenized
+from turnpack.corpus.build.options import ExampleOptions
+from turnpack.corpus.build.report_builder import ReportBuilder
+from turnpack.corpus.build.row_keys import RowKeys
+from turnpack.corpus.report import Report
+from turnpack.corpus.shard import FlatExamples, Metadata
+
+
+class SourceRow(NamedTuple):
+    """The row that a rendering came from: its index in the block, its keys, and its other columns."""
+
+    number: int
+    keys: RowKeys
+    columns: Mapping[str, Any]
+
+
+def block_examples(
+    tokenized: Tokenized, rows: Sequence[SourceRow], options: ExampleOptions, report: ReportBuilder
+) -> tuple[FlatExamples, Report]:
+    """`rows` has one entry for each rendering."""
+    examples, faults, notes = make_examples(tokenized, options.train_on, options.max_len, options.overlong)
+    for number, error in faults:
+        report.fault(error, rows[number].number)
+        if error.reason == TOO_LONG and options.overlong == "raise":
+            raise error
+    for number, note in notes:
+        report.note(note, rows[number].number)
+
+    block, kept = report.block, [rows[number] for number in examples.sources]
+    metadata = []
+    for (index, _, columns), attached in zip(kept, examples.attached, strict=True):
+        line = None if block.lines is None else block.lines[index]
+        images = attached.media.images if attached.media else ()
+        metadata.append(Metadata(block.first + index, block.file, line, columns, images))
+    flat = FlatExamples(
+        examples.tokens,
+        examples.weights,
+        examples.lengths,
+        examples.ends,
+        end_counts=np.diff(examples.end_offsets),
+        row_keys=[row.keys.row for row in kept],
+        prompt_keys=[row.keys.prompt for row in kept],
+        metadata=metadata,
+    )
+    tokenizers = {"fastokens": tokenized.by_fast, "tokenizers": len(rows) - tokenized.by_fast}
+    return flat, report.build({row.number for row in kept}, tokenizers)

@@ -1,0 +1,71 @@
+"""The options of `prepare`, grouped by the stage that reads them. `prepare` describes each."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from turnpack.chat.history import History
+from turnpack.chat.masking.cut import Overlong
+from turnpack.chat.masking.weights import TrainOn
+from turnpack.corpus.build.steps import Step
+from turnpack.errors import OnError, require_choice, require_count
+from turnpack.rows.decontamination.step import Decontaminate
+from turnpack.rows.makers.reshape import Reshape
+from turnpack.rows.normalize import Normalize
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    """How a row becomes conversations.
+
+    Attributes:
+        steps: The user's functions, which see one conversation at a time.
+        screens: The `Decontaminate` steps that come last, which search a whole block at once.
+    """
+
+    reshape: Reshape
+    normalize: Normalize
+    steps: tuple[Step, ...]
+    screens: tuple[Decontaminate, ...]
+    on_error: OnError
+
+    def __post_init__(self) -> None:
+        require_choice("on_error", self.on_error, get_args(OnError))
+        if not all(map(callable, self.steps)):
+            raise TypeError("steps must be a list of functions, each from a Conversation to one, several or none.")
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether the user's own code takes part, which turnpack cannot compare between calls."""
+        return bool(self.steps) or callable(self.reshape.maker)
+
+    def reuse_key(self) -> list[Any]:
+        """All that can be known of these options, to decide whether stored shards can be used again."""
+        maker = self.reshape.maker
+        functions: list[Any] = [maker if isinstance(maker, str) else maker is not None, len(self.steps)]
+        functions += [step.fingerprint for step in (*self.steps, *self.screens) if isinstance(step, Decontaminate)]
+        normalize = dataclasses.asdict(self.normalize)
+        if normalize["media_folder"]:
+            normalize["media_folder"] = os.path.abspath(os.path.expanduser(normalize["media_folder"]))
+        return [functions, self.reshape.columns, normalize, self.on_error]
+
+
+@dataclass(frozen=True)
+class ExampleOptions:
+    """How a conversation becomes examples."""
+
+    train_on: TrainOn
+    history: History
+    max_len: int | None
+    overlong: Overlong
+
+    def __post_init__(self) -> None:
+        for name, choices in ("train_on", TrainOn), ("history", History), ("overlong", Overlong):
+            require_choice(name, getattr(self, name), get_args(choices))
+        if self.max_len is not None:
+            require_count("max_len", self.max_len, 2)
+
+    def fingerprint_settings(self) -> list[Any]:
+        """Part of the fingerprint, which saved states hold: a new setting may join it only when it is set."""
+        return [self.train_on, self.history, self.max_len and int(self.max_len), self.overlong]

@@ -1,0 +1,51 @@
+"""The numbers by which `split` places a row."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import xxhash
+
+from turnpack.corpus.shard import picture_key
+
+
+class RowKeys(NamedTuple):
+    """Hashes of what a row says: not of its place, its file's format, the template or the tokenizer.
+
+    Attributes:
+        row: Of all its messages.
+        prompt: Of its first user message. A row without one is its own prompt.
+    """
+
+    row: int
+    prompt: int
+
+
+def row_keys(conversation: Mapping[str, Any]) -> RowKeys:
+    prompt = None
+    if "messages" in conversation:
+        texts = []
+        for message in conversation["messages"]:
+            content = message["content"]
+            texts.append(content if type(content) is str and "tool_calls" not in message else _said(message))
+            if prompt is None and message["role"] == "user":
+                prompt = texts[-1]
+    else:
+        texts = [text for name in ("prompt", "completion", "text") if isinstance(text := conversation.get(name), str)]
+        prompt = conversation.get("prompt")
+    row = _hash("\0".join(texts))
+    return RowKeys(row, _hash(prompt) if isinstance(prompt, str) else row)
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode("utf-8", "replace"))
+
+
+def _said(message: Mapping[str, Any]) -> str:
+    content, calls = message["content"], [call["function"] for call in message.get("tool_calls", ())]
+    parts = (
+        [content]
+        if type(content) is str
+        else [p["text"] if "text" in p else picture_key(p["image"]).hex() for p in content]
+    )
+    return "".join(parts) + json.dumps(calls, sort_keys=True) * bool(calls)

@@ -1,0 +1,95 @@
+"""Examples that were made elsewhere, as the shards of a corpus."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from turnpack.batching.table import checked, common_fields, group_places, origin_of
+from turnpack.corpus.report import Count, Report, combined
+from turnpack.corpus.selection import Selection
+from turnpack.corpus.shard import FlatExamples, LoadMedia, Metadata, Shard, checksum, fingerprint_of, make_shard
+from turnpack.rows.readers.open_rows import DROPPED_BY_USER
+from turnpack.values import Example
+
+
+def selection_from(elements: Iterable[Example | None], pad_id: int | None) -> Selection:
+    """A group is dropped whole if one of its examples has nothing to train."""
+    numbers, examples, dropped = [], [], {}
+    for number, element in enumerate(elements):
+        if element is None:
+            dropped[number] = DROPPED_BY_USER
+        else:
+            numbers.append(number)
+            examples.append(_copy(checked(element, number), number))
+    grouped = common_fields(examples).grouped
+    starts = np.flatnonzero(group_places(examples) == 0).tolist() if grouped else range(len(examples))
+    groups = []
+    for start, stop in itertools.pairwise([*starts, len(examples)]):
+        if all(example.weights.any() for example in examples[start:stop]):
+            groups.append(examples[start:stop])
+        else:
+            dropped |= dict.fromkeys(numbers[start:stop], "nothing to train")
+    losses = (Report(1, dropped={reason: Count(1, (number,), "")}) for number, reason in sorted(dropped.items()))
+    accounts = combined([Report(sum(map(len, groups))), *losses])
+    shards = list(_shards(groups))
+    fingerprint = fingerprint_of(shard.checksums for shard in shards)
+    return Selection(shards, accounts, fingerprint, pad_id, None, fields=common_fields(examples))
+
+
+def _copy(example: Example, number: int) -> Example:
+    """A generator may fill the same arrays again."""
+    return dataclasses.replace(
+        example,
+        tokens=example.tokens.copy(),
+        weights=np.append(np.float32(0), example.weights[1:])[: len(example)],
+        origin=origin_of(example, number),
+        extras={name: values.copy() for name, values in example.extras.items()},
+    )
+
+
+def _shards(groups: Iterable[Sequence[Example]]) -> Iterator[Shard]:
+    """One shard, unless the images have different processors."""
+    parts: list[FlatExamples] = []
+    pixels: LoadMedia | None = None
+    for group in groups:
+        own = next((example.media.load for example in group if example.media), pixels)
+        if pixels and own != pixels:
+            yield make_shard(parts, pixels)
+            parts = []
+        parts.append(_flat(group))
+        pixels = own
+    yield make_shard(parts, pixels)
+
+
+def _flat(group: Sequence[Example]) -> FlatExamples:
+    """All get the keys of the first, so that `split` keeps them together."""
+    metadata = [_metadata(example) for example in group]
+    first = group[0]
+    prompt_key = _prompt_key(first, metadata[0])
+    return FlatExamples(
+        tokens=np.concatenate([example.tokens for example in group]),
+        weights=np.concatenate([example.weights for example in group]),
+        lengths=np.array([len(example) for example in group]),
+        ends=np.array([end for example in group for end in example.turn_ends], np.int32),
+        end_counts=np.array([len(example.turn_ends) for example in group]),
+        row_keys=[checksum(first.tokens, first.weights, metadata[0].images)] * len(group),
+        prompt_keys=None if prompt_key is None else [prompt_key] * len(group),
+        metadata=metadata,
+        extras=[example.extras for example in group],
+        preferences=[example.preference for example in group],
+    )
+
+
+def _metadata(example: Example) -> Metadata:
+    origin, images = origin_of(example, 0), example.media.images if example.media else ()
+    return Metadata(origin.row, origin.file, origin.line, origin.columns, images)
+
+
+def _prompt_key(example: Example, metadata: Metadata) -> int | None:
+    """The prompt of bare ids is what precedes the first trained token. That of a chat cannot be told from its ids."""
+    if len(example.turn_ends) or metadata.images:
+        return None
+    return xxhash.xxh3_64_intdigest(example.tokens[: np.flatnonzero(example.weights)[0]].tobytes())

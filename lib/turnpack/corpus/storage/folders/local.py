@@ -1,0 +1,106 @@
+"""A folder on a file system, which can rename and lock. A journal lists what turnpack has begun to write there."""
+
+import logging
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from turnpack.corpus.storage.folders.folder import OWN_NAME, Value, checksum_in, map_file, stem_of
+from turnpack.rows.readers.file_signatures import content_digest
+
+_LOCK, _JOURNAL = ".turnpack-lock", ".turnpack-journal"
+_PARTIAL = re.compile(r"(manifest\.json|\.turnpack-journal)-[0-9a-f]{32}\.partial")
+_log = logging.getLogger("turnpack")
+
+
+class LocalFolder:
+    """A `Folder` at an absolute path. It pickles as that path, so that workers share the mapped pages."""
+
+    is_local = is_shared = True
+    capacity = math.inf
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._mapped: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFolder, (self.path,)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for entry in filter(OWN_NAME.fullmatch, os.listdir(self.path) if self.path.is_dir() else ()):
+            top = self.path / entry
+            for path in top.rglob("*") if top.is_dir() else [top]:
+                if (size := _size(path)) is not None:
+                    sizes[path.relative_to(self.path).as_posix()] = size
+        return sizes
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def mapped(self, name: str, size: int, parse: Callable[[Any], Value]) -> Value:
+        if name not in self._mapped:
+            self._mapped[name] = parse(map_file(self.path / name))
+        return self._mapped[name]
+
+    def is_intact(self, name: str) -> bool:
+        return content_digest(self.path / name) == checksum_in(name)
+
+    def written_at(self, name: str) -> int:
+        return (self.path / name).stat().st_mtime_ns
+
+    def write(self, name: str, data: Any) -> None:
+        partial = self.path / f"{stem_of(name)}-{uuid.uuid4().hex}.partial"
+        try:
+            with open(partial, "wb") as file:
+                if isinstance(data, Path):
+                    with open(data, "rb") as source:
+                        shutil.copyfileobj(source, file)
+                else:
+                    file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def lock(self, call: str | None) -> AbstractContextManager[Any]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(self.path / _LOCK)
+
+    def announce(self, stem: str) -> None:
+        with open(self.path / _JOURNAL, "a") as journal:
+            journal.write(f"\n{stem}")
+
+    def clean(self, keep: Collection[str], earlier: Collection[str]) -> None:
+        """The corpus is whole even if this fails. A copy of a folder may lack the journal, hence `earlier`."""
+        try:
+            journal = self.path / _JOURNAL
+            stems = {*map(stem_of, earlier), *(journal.read_text().split() if journal.exists() else ())}
+            for path in list(self.path.iterdir()):
+                is_own = stem_of(path.name) in stems and OWN_NAME.fullmatch(path.name)
+                if path.name not in keep and (is_own or _PARTIAL.fullmatch(path.name)):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+            self.write(_JOURNAL, "\n".join(sorted(map(stem_of, keep))).encode())
+        except OSError as error:
+            _log.warning("Files that the corpus does not need may be left in %s: %s", self, error)
+
+
+def _size(path: Path) -> int | None:
+    """`None` for a folder, and for a file that a writer has just renamed."""
+    try:
+        return path.stat().st_size if path.is_file() else None
+    except FileNotFoundError:
+        return None

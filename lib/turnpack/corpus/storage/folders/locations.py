@@ -1,0 +1,30 @@
+"""Tells a path from a URL."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import fsspec
+
+from turnpack.corpus.storage.folders.cache import Cache
+from turnpack.corpus.storage.folders.folder import Folder
+from turnpack.corpus.storage.folders.local import LocalFolder
+from turnpack.corpus.storage.folders.remote import RemoteFolder
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+def folder_at(location: Location, options: Mapping[str, Any] | None = None, cache: Cache | None = None) -> Folder:
+    """`options` are those of the URL's fsspec file system."""
+    text = os.fspath(location)
+    if text.startswith(("file://", "local://")):
+        return LocalFolder(Path(fsspec.core.url_to_fs(text)[1]))
+    if "://" in text:
+        return RemoteFolder(text, dict(options or {}), cache or Cache.at())
+    if (found := re.match(r"(\w\w+):/", text)) and found[1] in fsspec.available_protocols():
+        raise ValueError(f"{text!r} looks like a URL that lost a slash, as in a Path. Give it as a str, with '://'.")
+    if options:
+        raise ValueError(f"storage_options= is for a URL, but {text!r} is a local path. Leave it out.")
+    return LocalFolder(Path(text).expanduser().absolute())

@@ -1,0 +1,128 @@
+"""Any Selection to a folder: a copy of each of its examples once, and for a mixture their order and sources."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from turnpack.corpus.report import Report
+from turnpack.corpus.selection import Selection
+from turnpack.corpus.shard import FlatExamples, LoadMedia, Shard, make_shard
+from turnpack.corpus.storage.folders.folder import Folder
+from turnpack.corpus.storage.manifest import Manifest, MixtureEntry
+from turnpack.corpus.storage.processors import store_processor
+from turnpack.corpus.storage.stored_shard import shard_file
+from turnpack.corpus.storage.transaction import Transaction
+from turnpack.progress import progress
+from turnpack.values import Ints
+
+_SHARD_BYTES = 2**25
+
+
+def save(selection: Selection, folder: Folder) -> None:
+    key = xxhash.xxh3_64_hexdigest(selection.fingerprint.encode())
+    places = selection.places
+    distinct, picks = np.unique(places, return_inverse=True) if selection.mixture else (places, None)
+    with folder.lock(None), Transaction.begin(folder) as transaction:
+        try:
+            loaders = _write_shards(_copies(selection, distinct), len(distinct), folder, key, transaction)
+            manifest = Manifest(
+                selection.fingerprint,
+                selection.pad_id,
+                selection.vocabulary,
+                call=None,
+                processor=None,
+                shards=transaction.entries(),
+                report=selection.accounts,
+                fields=selection.fields,
+                mixture=None if picks is None else _write_mixture(selection, picks, folder, key),
+            )
+            manifest = _with_processors(manifest, loaders, folder, key)
+        except BaseException:
+            transaction.roll_back()
+            raise
+        transaction.commit(manifest)
+
+
+def _write_shards(
+    shards: Iterator[Shard], examples: int, folder: Folder, key: str, transaction: Transaction
+) -> list[LoadMedia | None]:
+    """Gives what loads the images of each."""
+    loaders = []
+    with progress(None, "saving", total=examples, unit=" examples") as bar:
+        for number, shard in enumerate(shards):
+            folder.announce(stem := f"shard-{number:05}-{key}")
+            summary, data = shard_file(shard, Report(), stem)
+            folder.write(summary.entry.name, data)
+            transaction.add(summary)
+            loaders.append(shard.pixels)
+            bar.update(len(shard))
+    return loaders
+
+
+def _copies(selection: Selection, places: Ints) -> Iterator[Shard]:
+    """New shards with the examples at these places. The images of one shard all have the same processor."""
+    held: list[FlatExamples] = []
+    size, pixels = 0, None
+    for source, indices in _runs(selection, places):
+        part = source.take(indices)
+        own = source.pixels if any(entry.images for entry in part.metadata) else None
+        if held and (size >= _SHARD_BYTES or (own and pixels and own is not pixels)):
+            yield make_shard(held, pixels)
+            held, size, pixels = [], 0, None
+        held.append(part)
+        size, pixels = size + _rough_bytes(part), own or pixels
+    if held:
+        yield make_shard(held, pixels)
+
+
+def _runs(selection: Selection, places: Ints) -> Iterator[tuple[Shard, Ints]]:
+    """The places as stretches within one shard, each with the tokens of a quarter of a new shard at most."""
+    numbers = np.searchsorted(selection.starts, places, "right") - 1
+    for start, stop in _stretches(numbers):
+        shard, indices = selection.shards[numbers[start]].load(), places[start:stop] - selection.starts[numbers[start]]
+        for first, last in _stretches(np.cumsum(shard.lengths[indices]) // (_SHARD_BYTES // 32)):
+            yield shard, indices[first:last]
+
+
+def _stretches(values: Ints) -> Iterator[tuple[int, int]]:
+    """Where each stretch of equal values starts and stops."""
+    return itertools.pairwise([*np.flatnonzero(np.diff(values, prepend=-1)).tolist(), len(values)])
+
+
+def _rough_bytes(part: FlatExamples) -> int:
+    extras = sum(values.nbytes for own in part.extras for values in own.values())
+    images = sum(len(image.picture) for entry in part.metadata for image in entry.images)
+    return 8 * len(part.tokens) + 100 * len(part.metadata) + extras + images
+
+
+def _write_mixture(selection: Selection, picks: Ints, folder: Folder, key: str) -> MixtureEntry:
+    def written(label: str, values: Any, dtype: str) -> str:
+        data = np.asarray(values, dtype).tobytes()
+        folder.announce(stem := f"selection-{label}-{key}")
+        folder.write(name := f"{stem}-{xxhash.xxh3_64_hexdigest(data)}.bin", data)
+        return name
+
+    return MixtureEntry(
+        len(picks),
+        written("picks", picks, "<i8"),
+        written("source_ids", selection.source_ids, "<i4"),
+        selection.sources,
+        selection.source_accounts,
+        selection.source_sizes,
+        selection.phases,
+    )
+
+
+def _with_processors(manifest: Manifest, loaders: Sequence[LoadMedia | None], folder: Folder, key: str) -> Manifest:
+    """One processor for the corpus if all its images have the same, and else one for each shard."""
+    distinct = {id(loader): loader for loader in loaders if loader}
+    names = {identity: store_processor(folder, loader, key) for identity, loader in distinct.items()}
+    if len(set(names.values())) <= 1:
+        return dataclasses.replace(manifest, processor=next(iter(names.values()), None))
+    pairs = zip(manifest.shards, loaders, strict=True)
+    shards = tuple(dataclasses.replace(shard, processor=names.get(id(loader))) for shard, loader in pairs)
+    return dataclasses.replace(manifest, shards=shards)
