@@ -11,9 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, overheads, peers, production, scale, speed
+from benchmarks import balance, data, overheads, peers, production, scale, speed
 
-PARTS = ["production", "startup", "ways", "traces", "speed", "packing", "scale", "growth", "peers"]
+PARTS = ["production", "startup", "ways", "traces", "speed", "packing", "balance", "scale", "growth", "peers"]
 LIBRARIES = ["numpy", "transformers", "tokenizers", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
 
 
@@ -51,6 +51,7 @@ def main():
             "traces": lambda: overheads.traces(args.tokenizers[0], by_kind["plain"], folder, args.repeats),
             "speed": lambda: speed.run(files, args.repeats),
             "packing": lambda: peers.packing(files, args.repeats),
+            "balance": lambda: balance.run(args.repeats),
             "scale": lambda: scale.run(files, folder, args.sizes),
             # It forks, which would hang here, after the tokenizers have started their threads.
             "growth": lambda: subprocess.run([sys.executable, "-m", "benchmarks.growth"], check=True),

@@ -15,7 +15,7 @@ from turnpack_adapters.megatron._bridge_run import BridgeRun
 from turnpack_adapters.megatron._loaders import Layout, Samples, Stream
 from turnpack_adapters.megatron._recipe import as_recipe, compare_step_size
 from turnpack_adapters.megatron._settings import constant_step_size, setting
-from turnpack_adapters.megatron._splits import Splits, balanced_run, chosen_align, corpora, run
+from turnpack_adapters.megatron._splits import Splits, balanced_run, chosen_align, corpora, is_packed, run
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class ChatProvider(Splits, DatasetProvider):
         require_choice("dataloader_type", self.dataloader_type, ("external", "single"))
         for size in self._micro_batch_sizes:
             require_count("micro_batch_size", size)
-            if self.is_packed and size > 1:
+            if is_packed(self) and size > 1:
                 raise ValueError(f"Bridge takes one offline pack at a time, not {size}. Set micro_batch_size=1.")
 
     def finalize(self) -> None:
@@ -111,7 +111,7 @@ class ChatProvider(Splits, DatasetProvider):
 
     @property
     def enable_offline_packing(self) -> bool:
-        return self.is_packed
+        return is_packed(self)
 
     @property
     def enable_in_batch_packing(self) -> bool:
@@ -119,7 +119,7 @@ class ChatProvider(Splits, DatasetProvider):
 
     @property
     def offline_packing_specs(self) -> PackedSequenceSpecs | None:
-        if not self.is_packed:
+        if not is_packed(self):
             return None
         return PackedSequenceSpecs(packed_sequence_size=self.seq_len, pad_cu_seqlens=self.max_segments is not None)
 

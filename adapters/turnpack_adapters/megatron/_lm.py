@@ -13,7 +13,15 @@ from turnpack_adapters._extras import needs
 from turnpack_adapters.megatron._batch import to_megatron
 from turnpack_adapters.megatron._recipe import as_recipe, compare_step_size
 from turnpack_adapters.megatron._settings import constant_step_size, require_per_token_loss, setting
-from turnpack_adapters.megatron._splits import Splits, balanced_run, chosen_align, corpora, has_validation, run
+from turnpack_adapters.megatron._splits import (
+    Splits,
+    balanced_run,
+    chosen_align,
+    corpora,
+    has_validation,
+    is_packed,
+    run,
+)
 
 if TYPE_CHECKING:
     from turnpack import Corpus
@@ -115,7 +123,7 @@ def _datasets(splits: Splits, counts: Sequence[int | None], args: Any) -> tuple[
     ranks = parallel_state.get_data_parallel_world_size()
     # Megatron-LM itself joins the rows of a micro-batch that has offsets, which is all the in-batch packing
     # that its buffers of a fixed shape allow.
-    packing = "offline" if splits.is_packed else "none"
+    packing = "offline" if is_packed(splits) else "none"
 
     def rows(corpus: "Corpus", count: int | None, split: Any) -> _Rows:
         if splits.packing == "balanced" and split is Split.train:

@@ -46,10 +46,10 @@ class Splits:
         require_geometry(self.seq_len, 1 if self.align is None else self.align, self.max_segments)
         require_dense_cost(self.dense_cost)
 
-    @property
-    def is_packed(self) -> bool:
-        """Whether a sample is a pack that is planned ahead."""
-        return self.packing in ("offline", "balanced")
+
+def is_packed(splits: Splits) -> bool:
+    """Whether a sample is a pack that is planned ahead."""
+    return splits.packing in ("offline", "balanced")
 
 
 def chosen_align(splits: Splits, needed: int) -> int:
@@ -85,7 +85,7 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
 def run(splits: Splits, corpus: "Corpus", samples: int | None, align: int, **options: Any) -> "Batches":
     """`corpus`, repeated to `samples` or else once. The order does not depend on the batch sizes in `options`."""
     shared = {name: getattr(splits, name) for name in ("seq_len", "seed", "max_segments", "dense_cost")}
-    shared["packing"] = "offline" if splits.is_packed else splits.packing  # only training is worth balancing
+    shared["packing"] = "offline" if is_packed(splits) else splits.packing  # only training is worth balancing
     if recipe := as_recipe(splits.data):
         shared |= other_settings(recipe)
     return turnpack.batches(corpus, samples=samples, align=align, **shared | options)

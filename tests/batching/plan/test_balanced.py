@@ -139,4 +139,4 @@ def test_a_seed_gives_the_same_steps_in_every_release():
         xxhash.xxh3_64_hexdigest(str(steps_of(batches(numbered(lengths), **SMALL | options, epochs=2))).encode())
         for options in ({"seq_len": 1024}, {"seq_len": 904, "global_batch_size": 12, "seed": 3, "max_segments": 10})
     ]
-    assert found == []
+    assert found == ["973a8f9b15c9cb10", "b49e56497555658b"]

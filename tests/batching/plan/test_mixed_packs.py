@@ -20,11 +20,11 @@ def test_with_room_to_spare_each_example_goes_into_the_emptiest_row(seed):
 
 
 def test_swaps_fit_what_the_emptiest_row_alone_does_not():
-    sizes = np.array([5, 5, 4, 4, 3, 3, 2, 2, 2]) + 10
-    assert max(sizes[pack].sum() for pack in into_the_emptiest(sizes, 3, 9)) > 40
-    found = mixed_packs(sizes, 40, 9, 3)
-    assert [sizes[pack].sum() for pack in found] == [40] * 3
-    assert sorted(found.members) == list(range(9))
+    sizes = np.array([5, 5, 4, 4, 3, 3, 3])
+    assert max(sizes[pack].sum() for pack in into_the_emptiest(sizes, 3, 9)) > 9
+    found = mixed_packs(sizes, 9, 9, 3)
+    assert [sizes[pack].sum() for pack in found] == [9] * 3
+    assert sorted(found.members) == list(range(7))
 
 
 def test_sizes_that_need_more_rows_than_allowed_give_no_packs():
