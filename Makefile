@@ -24,6 +24,7 @@ OPTIONS_oldest := -p no:huggingface_hub
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/demo.py "$(or $(DATA),examples/chats.jsonl)" --model "$(MODEL)"
+	$(if $(DATA),,$(DEMO)/bin/turnpack build examples/recipe.yaml)
 
 test: test-newest test-oldest test-bridge
 

@@ -95,7 +95,11 @@ print(sum(batch["segment_ids"].max(1).sum() for batch in run))
 def test_the_wheel_holds_both_packages_with_their_types(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    wanted = {name.replace(".", "/") + ".py" for name in SOURCES} | {"turnpack/py.typed", "turnpack_adapters/py.typed"}
+    wanted = {name.replace(".", "/") + ".py" for name in SOURCES} | {
+        "turnpack/py.typed",
+        "turnpack_adapters/py.typed",
+        "turnpack/cli/stats/page.html",
+    }
     assert {name for name in names if ".dist-info" not in name} == wanted
 
 

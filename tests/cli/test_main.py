@@ -9,24 +9,11 @@ import pytest
 from click.testing import CliRunner
 
 import turnpack
+from tests.cli.support import CHATS, MODEL, run, written
 from tests.support import models, tokenizers
 from tests.support.images import drawing
 from tests.support.masks import answer, exchanges, row, user
 from turnpack.cli.main import main
-
-CHATS = str(Path(__file__).parents[2] / "examples" / "chats.jsonl")
-MODEL = ["--model", models.SMOLLM]
-
-
-def run(*arguments, code=0, color=False):
-    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=color)
-    assert done.exit_code == code, done.output
-    return done.stdout if code == 0 else done.stderr
-
-
-def written(folder, *rows):
-    (path := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return path
 
 
 def checked(folder, source, *options):
@@ -68,7 +55,7 @@ def test_the_options_for_reading_reach_the_library(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        ([CHATS, "--model", models.GPT2], "template="),
+        ([CHATS, "--model", models.GPT2], "--template plain"),
         (["missing.jsonl", *MODEL], "missing.jsonl"),
         ([CHATS, *MODEL, "--template", "missing.jinja"], "missing.jinja"),
         ([CHATS, "--model", "/no/such/model"], "/no/such/model"),
@@ -100,7 +87,7 @@ def test_check_shows_three_chats_on_one_screen(tmp_path):
     [
         ("qwen3", "history rewritten"),
         ("smollm2", "roles dropped or refused, in the tool chat"),
-        ("gemma", "fold_system"),
+        ("gemma", "--fold-system"),
         ("llama3", "reasoning dropped"),
         ("glm4_7", "stop token missing"),
         ("gemma3", "'<end_of_turn>' is not among the model's own"),
@@ -198,7 +185,7 @@ def test_an_error_names_the_flag_that_mends_it(tmp_path, monkeypatch, command):
     models.tokenizer(models.SMOLLM).save_pretrained(model := tmp_path / "model")
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "rows.csv").write_text("question,answer\nDrink?,café\n", "cp1252")
-    assert "encoding= is --encoding" in run(*command, "~/rows.csv", "--model", model, code=1)
+    assert "with --encoding: " in run(*command, "~/rows.csv", "--model", model, code=1)
     shown = run(*command, "~/rows.csv", "--model", model, "--encoding", "cp1252")
     assert "café" in shown or "1 kept whole" in shown
 

@@ -57,8 +57,7 @@ class FormatInternals:
         if not self.templates:
             raise TemplateError(
                 "This model has no chat template. Pass one as template=, or template='plain' for a built-in one "
-                "that suits base models (--template on the command line). Rows of `prompt` and `completion` "
-                "need none.",
+                "that suits base models. Rows of `prompt` and `completion` need none.",
                 reason=NO_TEMPLATE,
             )
         return self._span_finders["tool_use" if tools is not None and "tool_use" in self.templates else "default"]

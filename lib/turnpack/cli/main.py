@@ -2,29 +2,37 @@
 
 import io
 import json
+import math
 import os
 import sys
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from turnpack.batching.schedule import Packing
+from turnpack.cli.inputs import Prepared, Rows, open_recipe, take_input, take_model, take_rows
 from turnpack.cli.messages import for_terminal, logging_to_terminal
 from turnpack.cli.options import (
     COUNT,
+    LENGTH,
     data_options,
     max_len_option,
     model_options,
-    refuse_preparing,
-    seq_len_option,
-    take_data,
-    take_format,
+    output_file,
+    output_folder,
+    output_page,
+    trust_option,
     workers_option,
 )
-from turnpack.cli.show import LEGEND, harmless, marked
+from turnpack.cli.show import LEGEND, harmless, marked, title
+from turnpack.values import Example
 
 _BRIEF = 56
+_SHOWN = 3
+_BATCHING = ("seq_len", "global_batch_size", "micro_batch_size", "packing", "dense_cost")
+_NOT_KEPT = "Nothing was written. Give the recipe an `out` folder to keep what is prepared."
 
 
 class _Command(click.Command):
@@ -34,8 +42,11 @@ class _Command(click.Command):
                 return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ValueError, OSError, ImportError, BrokenExecutor) as error:  # DataError is a ValueError
+        except BrokenExecutor as error:  # whose note is for those who write scripts
             raise click.ClickException(for_terminal(str(error))) from None
+        except (ValueError, OSError, ImportError) as error:  # DataError is a ValueError
+            text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            raise click.ClickException(for_terminal(text)) from None
 
 
 class _Commands(click.Group):
@@ -45,7 +56,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands)
 @click.version_option(package_name="turnpack")
 def main() -> None:
-    """Chat data to training batches. DATA is a file, folder, glob or Hub name."""
+    """Chat data to training batches.
+
+    DATA is a file, folder, glob or Hub name. For inspect and stats it may also be a recipe or a prepared folder.
+    """
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that torch is not installed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -54,31 +68,71 @@ def main() -> None:
 @main.command()
 @data_options
 @max_len_option
-@click.option("--count", "-n", type=COUNT, default=3, show_default=True, help="Examples to show.")
-@click.option("--start", type=click.IntRange(min=0), default=0, help="The first row to show, from 0.")
-def inspect(count: int, start: int, **options: Any) -> None:
+@click.option("--count", "-n", type=COUNT, help=f"Examples to show.  [default: {_SHOWN} a source, or the whole step]")
+@click.option("--start", type=click.IntRange(min=0), default=0, help="The first row or example to show, from 0.")
+@click.option("--step", type=click.IntRange(min=0), help="Show this step of a recipe's run, counted from 0.")
+@click.option("--full", is_flag=True, help="Do not fold long untrained stretches.")
+def inspect(count: int | None, start: int, step: int | None, full: bool, **options: Any) -> None:
     """Show examples, with the trained tokens marked."""
-    from turnpack.cli.sample import sample
+    given = take_input(options, ("count", "start", "step", "full"))
 
-    data, chat = take_data(options), take_format(options)
-    corpus = sample(data, chat, start, count, options)
+    def show(example: Example, place: str = "") -> None:
+        click.secho(f"\n{place}{title(example)}", fg="cyan")
+        click.echo(marked(example, given.chat.tokenizer, fold=not full))
+
+    if step is not None:
+        if isinstance(given, Rows | Prepared):
+            raise click.UsageError("--step needs a recipe, as a step depends on the split, the blend and the seed.")
+        from turnpack.cli.step import rows_of_step, summary
+
+        rows = rows_of_step(given, step)
+        click.echo(harmless("\n".join(summary(step, rows))) + f"\n{LEGEND}")
+        placed = [(example, f"batch row {number}: ") for number, row in enumerate(rows) for example in row]
+        for example, place in placed[start:][:count]:
+            show(example, place)
+        return
+
+    _ = given.chat  # a prepared folder without --model fails before anything is printed
+    from turnpack.cli.sample import of_each_source, prepare_some
+
+    if isinstance(given, Rows):
+        corpus, start = prepare_some(given, start, count or _SHOWN), 0
+    else:
+        corpus = given.corpus if isinstance(given, Prepared) else given.build().train
+    examples = of_each_source(corpus, start, count or _SHOWN)
     click.echo(LEGEND)
-    for example in corpus[:count]:
-        title = f"{example.origin}: {len(example)} tokens, {(example.weights != 0).sum()} trained"
-        click.secho(f"\n{harmless(title)}", fg="cyan")
-        click.echo(marked(example, chat.tokenizer))
+    for example in examples:
+        show(example)
     if corpus.report.cut or corpus.report.dropped or corpus.report.notes:
         click.echo(f"\n{for_terminal(str(corpus.report))}")
+
+
+@main.command()
+@click.argument("path", metavar="RECIPE")
+@trust_option
+def build(path: str, trust_remote_code: bool) -> None:
+    """Prepare, clean, split and blend the data of a recipe."""
+    recipe = open_recipe(path, trust_remote_code)
+    parts = recipe.build()
+    lines = [str(parts.train.report), ""]
+    for name, part in parts._asdict().items():
+        lines += [f"{name}: {len(part):,} examples, fingerprint {part.fingerprint}"] * bool(len(part))
+    if recipe.batching:
+        lines.append(f"steps per epoch: {recipe.batches(parts.train).steps_per_epoch:,}")
+    kept = any("out" in source for source in recipe.sources.values())
+    lines.append(f"prepared in {recipe.out or 'the folders of the sources'}" if kept else _NOT_KEPT)
+    click.echo(for_terminal("\n".join(lines)))
 
 
 @main.command()
 @model_options
 def check(**options: Any) -> None:
     """Show what a template trains, and warn of its traps."""
+    model = take_model(options)
     from turnpack.cli.review import own_stops, review
 
-    model, chat = options["model"], take_format(options)
-    examples, warnings = review(chat, own_stops(chat, model))
+    chat = model.chat
+    examples, warnings = review(chat, own_stops(chat, model.name))
     click.echo(LEGEND)
     for name, example in examples.items():
         click.secho(f"\n{name} chat", fg="cyan")
@@ -92,66 +146,78 @@ def check(**options: Any) -> None:
 
 @main.command()
 @data_options
-@seq_len_option
-@click.option("--global-batch-size", type=COUNT, default=32, show_default=True, help="Samples in a step.")
+@click.option("--seq-len", type=LENGTH, help="Tokens in a row, and so max_len. Rows need it.")
+@click.option("--global-batch-size", type=COUNT, help="Samples in a step.  [default: the recipe's, or 32]")
 @click.option("--micro-batch-size", type=COUNT, help="Examples in a row under in_batch.  [default: all]")
+@click.option("--packing", type=click.Choice(get_args(Packing)), help="Of the run that is charted.  [default: offline]")
+@click.option("--world-size", type=COUNT, help="Ranks, for the straggler ratio.  [default: up to 8]")
+@click.option("--dense-cost", type=click.FloatRange(min=0), help="n tokens cost DENSE_COST * n + n * n in that ratio.")
 @workers_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-def stats(seq_len: int, global_batch_size: int, micro_batch_size: int | None, as_json: bool, **options: Any) -> None:
+@click.option("--html", type=output_page, metavar="FILE", help="Also write a web page with charts.")
+def stats(world_size: int | None, as_json: bool, html: Path | None, **options: Any) -> None:
     """Account for every row, and compare lengths and packings."""
-    from turnpack.cli.stats import gather, lines
+    name = ", ".join(options["data"]) or str(options["maker"])
+    flags = {key: value for key in _BATCHING if (value := options.pop(key)) is not None}
+    given = take_input(options, (*_BATCHING, "world_size", "as_json", "html"))
+    settings = {"global_batch_size": 32, **({} if isinstance(given, Rows | Prepared) else given.batching), **flags}
+    size = settings["global_batch_size"]
+    if isinstance(given, Rows) and "seq_len" not in settings:
+        raise click.UsageError("Missing option '--seq-len'.")
+    for flag, value in ("--micro-batch-size", flags.get("micro_batch_size")), ("--world-size", world_size):
+        if size % (value or 1):
+            raise click.UsageError(f"{flag} must divide --global-batch-size, which is {size}.")
+    has_text = not isinstance(given, Prepared) or given.model is not None
+    tokenizer = given.chat.tokenizer if has_text else None
+    from turnpack.cli.stats.figures import gathered
+    from turnpack.cli.stats.text import lines
 
-    if global_batch_size % (micro_batch_size or 1):
-        raise click.UsageError("--micro-batch-size must divide --global-batch-size.")
-    data, chat = take_data(options), take_format(options)
-    report, figures = gather(data, chat, seq_len, global_batch_size, micro_batch_size or global_batch_size, options)
-    click.echo(json.dumps(figures, indent=2) if as_json else "\n".join([for_terminal(report), *lines(figures)]))
+    with gathered(given, settings, world_size or math.gcd(size, 8)) as found:
+        text = [for_terminal(str(found.corpus.report)), *lines(found.figures, uncut=isinstance(given, Rows))]
+        click.echo(json.dumps(found.figures, indent=2) if as_json else "\n".join(text))
+        if html:
+            from turnpack.cli.stats.page import page
+
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_text(page(name, found, tokenizer, uncut=isinstance(given, Rows)), "utf-8", "backslashreplace")
+            click.echo(f"wrote {html}", err=True)
 
 
 @main.command()
 @data_options
 @max_len_option
-@click.option("--out", required=True, help="The folder to write.")
+@click.option("--out", required=True, type=output_folder, metavar="FOLDER", help="The folder or URL to write.")
 @click.option("--version", help="Your name for what your own --maker does, so that the folder can be reused.")
 @workers_option
 @click.option("--ray", "address", metavar="ADDRESS", help="Run on this Ray cluster. Every node must see --out.")
 def prepare(address: str | None, **options: Any) -> None:
     """Write a corpus to a folder, for Corpus.open."""
-    import turnpack
-
+    rows = take_rows(options)
     if address:
         try:
             from turnpack_adapters.ray import RayWorkers
         except ImportError:
             raise ImportError("--ray needs Ray. Install turnpack with its `ray` extra.") from None
-        options["workers"] = RayWorkers(address)
-    data, chat = take_data(options), take_format(options)
-    corpus = turnpack.prepare(data, chat, **options)
+        corpus = rows.prepare(workers=RayWorkers(address))
+    else:
+        corpus = rows.prepare()
     click.echo(for_terminal(f"{corpus.report}\nfingerprint {corpus.fingerprint}, in {options['out']}"))
 
 
 @main.command()
 @data_options
-@seq_len_option
-@click.option("--out", required=True, type=Path, help="The .parquet file to write. Its metadata goes beside it.")
+@click.option("--seq-len", type=LENGTH, required=True, help="Tokens in a row, and so max_len.")
+@click.option("--out", required=True, type=output_file, metavar="FILE", help="The .parquet file to write.")
 @click.option("--pad-seq-to-mult", type=COUNT, default=1, show_default=True, help="Align each sequence to this.")
 @workers_option
 def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> None:
     """Write Megatron-Bridge's packed Parquet. DATA may be a prepared folder."""
-    import turnpack
-    from turnpack.chat.format import internals_of
+    given = take_input(options, ("seq_len", "out", "pad_seq_to_mult"))
+    if not isinstance(given, Rows | Prepared):
+        raise click.UsageError("A recipe is not exported: give it to a Megatron provider, which keeps its blend.")
     from turnpack.corpus import export
-    from turnpack.corpus.corpus import selection_of
-    from turnpack.corpus.storage import manifest
 
-    data, chat = take_data(options), take_format(options)
-    if isinstance(data, str) and Path(data, manifest.NAME).expanduser().is_file():
-        refuse_preparing(data, allowed=("model", "trust_remote_code", "seq_len", "out", "pad_seq_to_mult"))
-        corpus = turnpack.Corpus.open(data)
-        if selection_of(corpus).vocabulary != internals_of(chat).encoder.vocabulary_digest:
-            raise ValueError(f"{data} was prepared with another vocabulary. Give the --model that it was made with.")
-    else:
-        corpus = turnpack.prepare(data, chat, max_len=seq_len, **options)
-    eos_id = chat.tokenizer.eos_token_id
+    eos_id = given.chat.tokenizer.eos_token_id
+    corpus = given.prepare(max_len=seq_len) if isinstance(given, Rows) else given.corpus
     metadata = export.export(corpus, out, seq_len=seq_len, pad_seq_to_mult=pad_seq_to_mult, eos_id=eos_id)
     click.echo(for_terminal(f"{corpus.report}\nwrote {out} and {export.metadata_path(out)}: {json.dumps(metadata)}"))

@@ -1,23 +1,17 @@
 """Options that several commands share. Each flag is named for the argument of the library that it sets."""
 
 import datetime
-import importlib
 import json
 import os
-import runpy
-import sys
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
-if TYPE_CHECKING:
-    from turnpack import ChatFormat
-
 Command = TypeVar("Command", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)
-_LENGTH = click.IntRange(min=2)
-_FORMAT = ("template", "template_kwargs", "fold_system", "allow_special", "as_text", "generation_blocks", "date")
+LENGTH = click.IntRange(min=2)
 
 
 def _together(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -42,31 +36,58 @@ def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, 
     return {name.strip(): value.strip() for name, _, value in pairs} or None
 
 
+def _names(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
 def _maker(text: str) -> Any:
-    place, _, name = text.rpartition(":")
-    if text.endswith(".py"):
-        raise ValueError(f"name the function too, as in {text}:FUNCTION")
-    if not place:
-        return text
-    sys.path.append(os.getcwd())
-    try:
-        defined = (
-            runpy.run_path(os.path.expanduser(place)) if place.endswith(".py") else vars(importlib.import_module(place))
-        )
-    except (OSError, ImportError, SyntaxError) as error:
-        raise ValueError(f"cannot load {place}: {error}") from None
-    if not callable(defined.get(name)):
-        raise ValueError(f"found no function {name!r} in {place}")
-    return defined[name]
+    from turnpack.recipe.functions import named_function
+
+    function = named_function(text, os.getcwd())
+    return function.load() if function else text
+
+
+def _folder(text: str) -> str:
+    if not os.path.isdir(os.path.expanduser(text)):
+        raise ValueError(f"there is no folder {text}")
+    return text
+
+
+def output_folder(text: str) -> str:
+    """A folder that exists or can be made, or a URL."""
+    if "://" not in text:
+        path = Path(text).expanduser().absolute()
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+        if not nearest.is_dir():
+            raise ValueError(f"{nearest} is a file, not a folder")
+        if nearest != path and not os.access(nearest, os.W_OK):
+            raise ValueError(f"you may not write to {nearest}")
+    return text
+
+
+def output_file(text: str) -> Path:
+    """A file whose folder exists or can be made."""
+    if (path := Path(text).expanduser()).is_dir():
+        raise ValueError(f"{text} is a folder. Name a file in it")
+    output_folder(str(path.parent))
+    return path
+
+
+def output_page(text: str) -> Path:
+    """As in `stats --html chats.jsonl`, a slip could otherwise replace the user's data."""
+    if (path := output_file(text)).is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"{text} exists and is no web page. Give a name that ends in .html")
+    return path
 
 
 def _choice(flag: str, *choices: str, help: str) -> Callable[[Command], Command]:
     return click.option(flag, type=click.Choice(choices), default=choices[0], show_default=True, help=help)
 
 
+trust_option = click.option("--trust-remote-code", is_flag=True, help="Run the model's own tokenizer code.")
 model_options = _together(
-    click.option("--model", required=True, help="Hub name or folder of the model."),
-    click.option("--trust-remote-code", is_flag=True, help="Run the model's own tokenizer code."),
+    click.option("--model", help="Hub name or folder of the model. A recipe names its own."),
+    trust_option,
     click.option("--template", help="A Jinja file, one of the model's named templates, or 'plain'."),
     click.option("--template-kwargs", type=_json_object, metavar="JSON", help="Variables for the template."),
     click.option("--fold-system", is_flag=True, help="Put the system prompt into the first user turn."),
@@ -88,40 +109,16 @@ data_options = _together(
         "--columns", multiple=True, callback=_pairs, metavar="OURS=YOURS,...", help="As in question=q,answer=a."
     ),
     click.option("--roles", multiple=True, callback=_pairs, metavar="YOURS=OURS,...", help="As in narrator=system."),
-    click.option("--media-folder", help="Where images' paths start."),
+    click.option("--media-folder", type=_folder, metavar="FOLDER", help="Where the paths of media start."),
     click.option("--allow-urls", is_flag=True, help="Fetch images that are given as URLs."),
     click.option("--allow-any-path", is_flag=True, help="Read images outside the media folder."),
     _choice("--train-on", "assistant", "last", "all", help="Which tokens bear loss."),
     _choice("--history", "keep_reasoning", "exact", "as_rendered", help="When to split a conversation."),
-    _choice("--overlong", "turns", "truncate", "drop", "raise", help="What becomes of a long example."),
+    _choice("--overlong", "turns", "truncate", "chunk", "drop", "raise", help="What becomes of a long example."),
     _choice("--on-error", "raise", "skip", help="What becomes of a bad row."),
 )
 
-max_len_option = click.option("--max-len", type=_LENGTH, help="The most tokens in an example.")
-seq_len_option = click.option("--seq-len", type=_LENGTH, required=True, help="Tokens in a row, and so max_len.")
+max_len_option = click.option("--max-len", type=LENGTH, help="The most tokens in an example.")
 workers_option = click.option(
     "--workers", type=click.IntRange(min=0), default=1, show_default=True, help="Processes to prepare in."
 )
-
-
-def take_format(options: dict[str, Any]) -> "ChatFormat":
-    """Loads the model, and takes its options out of `options`, which leaves those of `prepare`."""
-    from turnpack import ChatFormat
-
-    given = {name: value for name in (*_FORMAT, "trust_remote_code") if (value := options.pop(name)) is not None}
-    return ChatFormat.from_pretrained(options.pop("model"), **given)
-
-
-def take_data(options: dict[str, Any]) -> Any:
-    """A shell expands a glob into several arguments. With none, a named maker reads its own data set."""
-    data = options.pop("data")
-    return data[0] if len(data) == 1 else list(data) or None
-
-
-def refuse_preparing(folder: str, allowed: Collection[str]) -> None:
-    """A prepared folder's examples are fixed, so a flag that shapes examples would be ignored."""
-    context = click.get_current_context()
-    for option in context.command.params:
-        given = context.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
-        if given and isinstance(option, click.Option) and option.name not in allowed:
-            raise click.UsageError(f"{folder} is prepared already. Give {option.opts[0]} to `turnpack prepare`.")

@@ -3,15 +3,17 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
+import numpy as np
 
 from turnpack.values import Example
 
 OPEN, CLOSE = "⟦", "⟧"
 LEGEND = f"{OPEN}trained{CLOSE}, not trained, ↵ line break"
-_UNSAFE = re.compile(rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069{OPEN}{CLOSE}]")
+_UNSAFE = re.compile(rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff{OPEN}{CLOSE}]")
+_HEAD, _TAIL, _LINES = 200, 300, 4  # what a folded stretch keeps: more of its end, which the answer follows
 
 
 def harmless(text: str) -> str:
@@ -19,16 +21,49 @@ def harmless(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def marked(example: Example, tokenizer: Any, *, brief: int | None = None) -> str:
+class Stretch(NamedTuple):
+    """Neighbouring tokens of one weight, as text. A `remark` is our own words, about what is not shown."""
+
+    text: str
+    weight: float = 0.0
+    remark: bool = False
+
+
+def title(example: Example) -> str:
+    """Where the example came from, its size, and what it carries beside tokens."""
+    parts = [f"{len(example):,} tokens", f"{np.count_nonzero(example.weights):,} trained"]
+    if preference := example.preference:
+        names = ("rejected", "chosen") if preference.size > 1 else ("undesirable", "desirable")
+        parts.append(names[bool(preference.preferred)])
+    for name, values in example.extras.items():
+        parts.append(f"{name} {list(values.shape)}" if values.ndim else f"{name} {values.item():g}")
+    return harmless(f"{example.origin}: {', '.join(parts)}")
+
+
+def stretches(example: Example, tokenizer: Any, *, fold: bool) -> Iterator[Stretch]:
+    """With `fold`, the middle of a long untrained stretch is left out. Trained text is always whole."""
+    for weight, text in _stretches(example, tokenizer):
+        head = "\n".join(text[:_HEAD].split("\n")[:_LINES])
+        tail = "\n".join(text[-_TAIL:].split("\n")[-2 * _LINES :])
+        middle = text[len(head) : len(text) - len(tail)]
+        if fold and not weight and (len(middle) > _HEAD or middle.count("\n") > 2 * _LINES):
+            yield from (Stretch(head), Stretch(f"{len(middle):,} characters folded", remark=True), Stretch(tail))
+        else:
+            yield Stretch(text, weight)
+
+
+def marked(example: Example, tokenizer: Any, *, fold: bool = False, brief: int | None = None) -> str:
     """With `brief`, on one line, and with no more than that many characters of each untrained stretch."""
     pieces = []
-    for weight, text in _stretches(example, tokenizer):
+    for text, weight, remark in stretches(example, tokenizer, fold=fold):
         if brief and not weight and len(text) > brief:
             text = "…" + text[-brief:]
         text = harmless(text).replace("\n", "↵" if brief else "↵\n")
         if weight:
             scale = "" if weight == 1 else f"×{weight:g}"
             pieces.append(click.style(f"{OPEN}{text}{CLOSE}{scale}", fg="green", bold=True))
+        elif remark:
+            pieces.append(click.style(f"[… {text}; --full shows them …]", fg="yellow"))
         else:
             pieces.append(click.style(text, dim=True))
     return "".join(pieces)

@@ -1,0 +1,155 @@
+"""The lengths of some data, and what a choice of `seq_len` and packing makes of them."""
+
+import contextlib
+import itertools
+import math
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from turnpack.batching.dataset import Batches, batches, loader_of
+from turnpack.batching.savings import prefix_savings
+from turnpack.batching.stragglers import straggler_ratio
+from turnpack.chat.masking.cut import Overlong, cut, is_plain_text
+from turnpack.cli.inputs import Prepared, Rows
+from turnpack.corpus.corpus import Corpus, selection_of
+from turnpack.errors import DataError
+from turnpack.progress import progress
+from turnpack.recipe.recipe import Recipe
+from turnpack.values import Ints
+
+_BARS = 10
+_WINDOWS, _SAMPLES_A_WINDOW = 60, 512  # a long run is judged by steps that are spread over it
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The examples that would be trained on, and all figures about them as JSON values."""
+
+    corpus: Corpus
+    figures: Mapping[str, Any]
+
+
+@contextlib.contextmanager
+def gathered(given: Rows | Prepared | Recipe, settings: Mapping[str, Any], world_size: int) -> Iterator[Stats]:
+    """`settings` are arguments of `batches`. Rows are prepared on disk, so that they need not fit in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(given, Rows):
+            corpus = given.prepare(out=folder, overlong="turns")
+        else:
+            corpus = given.corpus if isinstance(given, Prepared) else given.build().train
+        longest = int(_sizes(corpus).max())
+        settings = {"seq_len": 2 ** math.ceil(math.log2(longest)), **settings}
+        seq_len, size = settings["seq_len"], settings["global_batch_size"]
+        overlong: Overlong = given.options["overlong"] if isinstance(given, Rows) else "turns"
+        others = sorted({max(seq_len * 2**step // 4, 2) for step in range(5)})
+        if not isinstance(given, Rows):  # what was cut in preparing cannot be had back at a greater length
+            others = [length for length in others if length < longest and isinstance(given, Prepared)]
+        losses = {length: _loss(corpus, length, overlong) for length in others}
+        figures = {"seq_len": seq_len, "histogram": _histogram(corpus.lengths), "losses": list(losses.values())}
+
+        if isinstance(given, Rows) and longest > seq_len:
+            if overlong != "raise" and losses[seq_len]["dropped"] == len(corpus):
+                raise _nothing_fits(corpus, seq_len)
+            corpus = given.prepare(out=folder, max_len=seq_len)
+        fitting = _fitting(corpus, seq_len)
+        figures |= {
+            "global_batch_size": size,
+            "micro_batch_size": settings.get("micro_batch_size") or size,
+            "world_size": world_size,
+            "too_long": len(corpus) - len(fitting),
+            "packing": {mode: _packing(fitting, mode, settings, world_size) for mode in _PACKINGS},
+            "share_prefixes": prefix_savings(fitting, seq_len)._asdict(),
+            "run": _run(fitting, batches(fitting, **settings)),
+        }
+        yield Stats(corpus, corpus.report.as_dict() | figures)
+
+
+def _sizes(corpus: Corpus) -> Ints:
+    """The tokens that must fit in a row for each example to be kept: its own, or those of its preference group."""
+    places = selection_of(corpus).group_places
+    if places is None:
+        return corpus.lengths
+    return np.add.reduceat(corpus.lengths, np.flatnonzero(places == 0), dtype=np.int64)[np.cumsum(places == 0) - 1]
+
+
+def _fitting(corpus: Corpus, seq_len: int) -> Corpus:
+    fits = _sizes(corpus) <= seq_len
+    if not fits.any():
+        raise _nothing_fits(corpus, seq_len)
+    return corpus if fits.all() else Corpus(selection_of(corpus).select(np.flatnonzero(fits)))
+
+
+def _nothing_fits(corpus: Corpus, seq_len: int) -> DataError:
+    found = ", ".join(f"{name} {length:,}" for name, length in corpus.report.lengths.items())
+    return DataError(f"No example is left at seq_len={seq_len}. Raise it. Their lengths: {found}.")
+
+
+def _histogram(lengths: Ints) -> list[dict[str, int]]:
+    """Bars that widen by a constant factor, as lengths have a long tail."""
+    edges = np.unique(np.geomspace(int(lengths.min()), int(lengths.max()) + 1, _BARS + 1).round().astype(int))
+    bars = zip(itertools.pairwise(edges.tolist()), np.histogram(lengths, edges)[0].tolist(), strict=True)
+    return [{"from": low, "to": high - 1, "examples": count} for (low, high), count in bars]
+
+
+def _loss(corpus: Corpus, max_len: int, overlong: Overlong) -> dict[str, Any]:
+    shortened = dropped = lost = 0
+    too_long = np.flatnonzero(_sizes(corpus) > max_len).tolist()
+    for index in progress(too_long, f"cutting at {max_len:,}", unit="examples"):
+        example = corpus[index]
+        if overlong == "chunk" and is_plain_text(example):
+            continue
+        trained = int(np.count_nonzero(example.weights))
+        try:
+            kept = None if example.preference else cut(example, max_len, "turns" if overlong == "chunk" else overlong)
+        except DataError:
+            kept = None
+        left = 0 if kept is None else int(np.count_nonzero(kept.weights))
+        lost, shortened, dropped = lost + trained - left, shortened + (0 < left < trained), dropped + (not left)
+    share = lost / corpus.report.trained_tokens
+    return {"seq_len": max_len, "cut": shortened, "dropped": dropped, "trained_share_lost": share}
+
+
+_PACKINGS = {  # and the settings that each of them takes, beside the sizes
+    "none": (),
+    "in_batch": ("micro_batch_size",),
+    "offline": ("max_segments",),
+    "balanced": ("max_segments",),
+}
+
+
+def _packing(corpus: Corpus, mode: Any, settings: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+    """Fill is tokens over slots, the last step's empty rows aside. In-batch fill is that of one rank and order."""
+    names = ("seq_len", "global_batch_size", "seed", "align", "dense_cost", *_PACKINGS[mode])
+    run = batches(corpus, packing=mode, **{name: settings[name] for name in names if name in settings})
+    loader = loader_of(run)
+    tokens, slots = corpus.report.tokens, loader.plan.per_epoch * settings["seq_len"]
+    if mode == "in_batch":
+        steps = _spread(range(len(run)), _WINDOWS * _SAMPLES_A_WINDOW // settings["global_batch_size"])
+        filled = [[int(corpus.lengths[row].sum()) for row in loader.rows(step) if row] for step in steps]
+        tokens, slots = sum(map(sum, filled)), sum(max(rows) * len(rows) for rows in filled)
+    ratio = None if mode == "none" else straggler_ratio(run, world_size)  # padded rows all cost the same
+    return {"fill": tokens / slots, "steps_per_epoch": run.steps_per_epoch, "straggler_ratio": ratio}
+
+
+def _run(corpus: Corpus, run: Batches) -> list[dict[str, Any]]:
+    """For stretches of the run, the mean loss weight of a step from each source. An endless run shows one epoch."""
+    loader, steps = loader_of(run), run.steps_per_epoch if len(run) == sys.maxsize else len(run)
+    table = selection_of(corpus)
+    mixture, count, windows = table.mixture, min(steps, _WINDOWS), []
+    names = corpus.sources or ("all",)
+    for start, stop in itertools.pairwise(steps * number // count for number in range(count + 1)):
+        chosen = _spread(range(start, stop), _SAMPLES_A_WINDOW // loader.step_size)
+        indices = [index for step in chosen for row in loader.rows(step) for index in row]
+        ids = mixture.source_ids[indices] if mixture else np.zeros(len(indices), int)
+        weights = np.bincount(ids, table.weight_sums(indices), len(names)) / len(chosen)
+        windows.append({"from": start, "to": stop - 1, "weights": dict(zip(names, weights.tolist(), strict=True))})
+    return windows
+
+
+def _spread(steps: range, most: int) -> range:
+    return steps[:: -(-len(steps) // max(most, 1))]

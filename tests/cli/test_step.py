@@ -1,0 +1,23 @@
+import re
+
+from tests.cli.support import example_recipe, run
+from turnpack import Recipe
+
+
+def test_build_prints_the_report_and_inspect_shows_a_steps_own_examples(tmp_path):
+    printed = run("build", path := example_recipe(tmp_path))
+    recipe = Recipe.from_file(path)
+    assert all(part in printed for part in ("duplicate", "contaminated", "maths", recipe.build().train.fingerprint))
+
+    ranks = [recipe.batches(rank=rank, world_size=2) for rank in range(2)]
+    for step in 0, len(ranks[0]) - 1:
+        shown = run("inspect", path, "--step", step)
+        rows = [row for batches in ranks for row in batches.origins(step)]
+        wanted = [(str(number), str(origin)) for number, row in enumerate(rows) for origin in row]
+        assert re.findall(r"^batch row (\d+): (.*, line \d+):", shown, re.MULTILINE) == wanted
+        assert f"a total weight of {ranks[0].total_weight(step):.0f}\n" in shown
+    assert f"the run has {len(ranks[0])} steps" in run("inspect", path, "--step", len(ranks[0]), code=1)
+    assert re.findall(r"^(\w+), \S+, line \d+: \d+ tokens", run("inspect", path, "-n", 1), re.MULTILINE) == [
+        "chat",
+        "maths",
+    ]
