@@ -1,7 +1,6 @@
 """A recipe's sections as the arguments of the functions that they are named for, checked before anything loads."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ from turnpack.recipe.document import Node
 from turnpack.recipe.functions import NamedFunction, named_function
 from turnpack.recipe.scalars import ANY, TEXT, value_of
 from turnpack.recipe.signatures import Kind, Kinds, parameters
-from turnpack.rows.readers.locations import is_url, names_data
+from turnpack.rows.readers.locations import are_texts, is_url
 
 Arguments: TypeAlias = Mapping[str, Any]
 
@@ -120,17 +119,19 @@ class _Reader:
         return found
 
     def mix(self, node: Node, sources: Collection[str]) -> Arguments:
-        def weights(given: Node) -> Any:
+        def some_weights(given: Node) -> Any:
             if isinstance(given.content, Mapping):
                 given.require_keys(sources)
-            found = value_of(given, keys_of("mix")["weights"])
-            if len(found) != len(sources):
+            return value_of(given, keys_of("mix")["weights"])
+
+        def weights(given: Node) -> Any:
+            if len(found := some_weights(given)) != len(sources):
                 raise given.error(f"{given.name} must have a weight for each of {', '.join(sources)}, even if it is 0.")
             return found
 
         def phase(given: Node) -> Arguments:
             given.require_keys(("weights", "size"))
-            return self.arguments(given, "mix", weights=weights)
+            return self.arguments(given, "mix", weights=some_weights)
 
         return self.arguments(node, "mix", weights=weights, phases=lambda phases: list(map(phase, phases.items())))
 
@@ -159,8 +160,9 @@ class _Reader:
 
     def _texts_or_data(self, node: Node) -> Any:
         texts = [item.content for item in node.items() if isinstance(item.content, str)]
-        is_data = any(names_data(text) or os.path.exists(os.path.join(self.folder, text)) for text in texts)
-        return texts if texts and isinstance(node.content, list) and not is_data else self._data(node)
+        if isinstance(node.content, list) and len(texts) == len(node.content) and are_texts(texts, self.folder):
+            return [{"text": text} for text in texts]
+        return self._data(node)
 
     def _step(self, node: Node) -> NamedFunction:
         if isinstance(step := self._function(node), str):

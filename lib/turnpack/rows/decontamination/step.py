@@ -13,7 +13,7 @@ from turnpack.errors import DataError, require_count
 from turnpack.rows.decontamination.phrases import Phrases, phrases_of
 from turnpack.rows.decontamination.texts import conversation_texts, item_texts
 from turnpack.rows.makers.reshape import Maker, Reshape
-from turnpack.rows.readers.locations import names_data
+from turnpack.rows.readers.locations import are_texts
 from turnpack.rows.readers.open_rows import open_rows
 from turnpack.values import Origin
 
@@ -63,7 +63,7 @@ class Decontaminate:
     ) -> None:
         require_count("n", n)
         fields = [fields] if isinstance(fields, str) else fields
-        if isinstance(data, list | tuple) and all(isinstance(text, str) and not names_data(text) for text in data):
+        if isinstance(data, list | tuple) and all(isinstance(text, str) for text in data) and are_texts(data):
             data, fields = [{"text": text} for text in data], None
         rows = _rows(data, maker, columns, split=split, config=config, revision=revision, encoding=encoding)
         origins = _items(rows, fields)

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Collection
 
 KINDS = ("jsonl", "ndjson", "json", "parquet", "pq", "arrow", "feather", "csv", "tsv", "txt", "xlsx")
 CODECS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zip": None, "zst": "zstd", "zstd": "zstd"}
@@ -24,11 +25,14 @@ def exists(location: str) -> bool:
     return os.path.exists(location) or any(glob.iglob(location, recursive=True, include_hidden=True))
 
 
-def names_data(text: str) -> bool:
-    """Whether a string that might also be a sentence is a path, a glob, a URL or a Hub name.
+def are_texts(items: Collection[str], folder: str = "") -> bool:
+    """Whether a list of strings holds texts, and not the paths, globs or URLs of data files.
 
-    >>> names_data("evals/test.jsonl"), names_data("Is 1/2 in test.jsonl")
+    >>> are_texts(["Convert 5 m/s", "km/h"]), are_texts(["evals/one", "my test.jsonl"])
     (True, False)
     """
-    is_token = text.isascii() and len(text.split()) == 1
-    return os.path.exists(text) or (is_token and bool(EXTENSION.search(text) or re.search(r"[A-Za-z.~:]/", text)))
+    found = {item for item in items if os.path.exists(os.path.join(folder, item))}
+    if any(map(EXTENSION.search, found)):
+        return False
+    places = found | {item for item in items if EXTENSION.search(item) or re.fullmatch(r"\S*[A-Za-z.~:]/\S*", item)}
+    return not places or any(" " in item or not item.isascii() for item in set(items) - places)

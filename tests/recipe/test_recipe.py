@@ -1,0 +1,112 @@
+"""A recipe gives what the public functions give when they are called by hand."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import turnpack
+from tests.support.masks import exchanges
+from tests.support.tokenizers import stock
+from turnpack import DataError
+
+CHAT = stock("smollm2")
+BOTH = "sources: {chat: chats.jsonl, maths: maths.jsonl}\n"
+WHOLE = f"""{BOTH}out: prepared
+prepare: {{max_len: 256}}
+deduplicate: true
+decontaminate: {{data: ["Tell me about thing 9"]}}
+split: {{validation: 0.2, test: 0.1, seed: 1}}
+mix: {{weights: {{chat: 3, maths: 1}}, by: tokens}}
+batches: {{seq_len: 512, global_batch_size: 4, seed: 3}}
+"""
+STEPS = "def keep(row):\n    return row if {} in str(row['messages']) else None\n"
+
+
+def written(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.glob("[sm]*")}
+
+
+def test_its_parts_and_batches_are_those_of_the_calls_by_hand(recipe, tmp_path):
+    steps = [turnpack.Decontaminate(["Tell me about thing 9"])]
+    files = {"chat": tmp_path / "chats.jsonl", "maths": tmp_path / "maths.jsonl"}
+    corpora = {name: turnpack.prepare(file, CHAT, max_len=256, steps=steps) for name, file in files.items()}
+    parts = {n: turnpack.split(c, validation=0.2, test=0.1, seed=1) for n, c in turnpack.deduplicate(corpora).items()}
+    train = turnpack.mix({name: own.train for name, own in parts.items()}, {"chat": 3, "maths": 1}, by="tokens")
+    by_hand = turnpack.batches(train, seq_len=512, global_batch_size=4, seed=3, rank=1, world_size=2)
+
+    read = pickle.loads(pickle.dumps(recipe(WHOLE)))
+    built = read.build()
+    assert built.train.fingerprint == train.fingerprint
+    assert list(built.validation) == [example for own in parts.values() for example in own.validation]
+    assert list(built.test) == [example for own in parts.values() for example in own.test]
+    np.testing.assert_equal(list(read.batches(rank=1, world_size=2)), list(by_hand))
+    dropped = {name: {why: one.rows for why, one in own.dropped.items()} for name, own in built.train.report.sources.items()}
+    assert dropped == {"chat": {"contaminated": (9,)}, "maths": {"duplicate": (30, 31)}}
+
+
+def test_one_source_with_no_other_section_is_its_corpus(recipe, tmp_path):
+    read = recipe("sources: {chat: chats.jsonl}")
+    train, validation, test = read.build()
+    assert (train.fingerprint, len(validation), len(test)) == (turnpack.prepare(tmp_path / "chats.jsonl", CHAT).fingerprint, 0, 0)
+    with pytest.raises(DataError, match="need seq_len and global_batch_size under `batches`"):
+        read.batches()
+
+
+def test_every_part_numbers_the_sources_alike_even_where_one_has_no_example(recipe):
+    text = "sources: {one: {data: [{text: Hello}]}, chat: chats.jsonl, again: chats.jsonl}\ndeduplicate: yes\n"
+    train, validation, test = recipe(text + "split: {validation: 0.1}").build()
+    assert train.sources == validation.sources == ("one", "chat", "again")
+    assert {example.origin.source for example in validation} == {"chat"}
+    assert (len(train) + len(validation), len(test), train.report.sources["again"].rows_dropped) == (61, 0, 60)
+
+
+def test_a_source_that_has_a_weight_but_no_example_left_is_refused_with_the_reason(recipe):
+    read = recipe("sources: {a: chats.jsonl, b: chats.jsonl}\ndeduplicate: yes\nmix: {weights: {a: 1, b: 1}}")
+    with pytest.raises(ValueError, match=r"(?s)'b' is empty.*duplicate: 60.*`mix` in .*run\.yaml"):
+        read.build()
+
+
+def test_building_again_prepares_only_what_has_changed(recipe, tmp_path, monkeypatch):
+    first = recipe(WHOLE).build().train
+    chat, maths = written(tmp_path / "prepared/chat"), written(tmp_path / "prepared/maths")
+    monkeypatch.chdir(tmp_path)
+    assert turnpack.Recipe.from_file("run.yaml").build().train.fingerprint == first.fingerprint
+    recipe(WHOLE.replace("chat: 3", "chat: 1").replace("seed: 1", "seed: 2").replace("true", "false")).build()
+    assert (written(tmp_path / "prepared/chat"), written(tmp_path / "prepared/maths")) == (chat, maths)
+
+    with (tmp_path / "maths.jsonl").open("a") as file:
+        file.write(json.dumps(exchanges("One more?", "Yes.")))
+    assert recipe(WHOLE).build().train.report.sources["maths"].rows_read == 33
+    assert written(tmp_path / "prepared/chat") == chat
+    assert recipe(WHOLE.replace("thing 9", "thing 8")).build().train.report.dropped["contaminated"].rows == (8,)
+
+
+@pytest.mark.parametrize("version", ["", ", version: 1"])
+def test_an_edited_step_takes_effect_and_one_with_a_version_is_reused(version, recipe, tmp_path):
+    text = f"out: prepared\nsources: {{chat: {{data: chats.jsonl, steps: steps.py:keep{version}}}}}"
+    (tmp_path / "steps.py").write_text(STEPS.format("'thing 1'"))
+    assert len(recipe(text).build().train) == 11
+    before = written(tmp_path / "prepared/chat")
+    recipe(text).build()
+    assert (written(tmp_path / "prepared/chat") == before) == bool(version)
+    (tmp_path / "steps.py").write_text(STEPS.format("'thing 7'"))
+    assert len(recipe(text).build().train) == 1
+
+
+def test_named_code_runs_only_when_building_and_also_in_workers(recipe, tmp_path):
+    (tmp_path / "makers.py").write_text(
+        f"open(r'{tmp_path}/ran', 'w').close()\ndef plain(row):\n    return {{'text': row.get('question', 'None')}}"
+    )
+    read = recipe("sources: {maths: {data: maths.jsonl, maker: makers.py:plain, workers: 2}}")
+    assert not (tmp_path / "ran").exists()
+    assert read.build().train[0] == turnpack.encode({"text": "What is 0 + 1?"}, CHAT)
+    with pytest.raises(ValueError, match=r"(?s)no function 'other' in makers\.py.*`sources\.maths`"):
+        recipe("sources: {maths: {data: maths.jsonl, maker: makers.py:other}}").build()
+
+
+def test_each_of_several_evaluation_sets_has_its_own_arguments(recipe):
+    text = BOTH + "decontaminate:\n- {data: maths.jsonl, fields: question}\n- {data: [about thing 12 or so], n: 3}"
+    sources = recipe(text.replace("maths: maths.jsonl", "maths: {data: [{text: Hello}]}")).build().train.report.sources
+    assert (sources["chat"].dropped["contaminated"].rows, sources["maths"].rows_dropped) == ((12,), 0)
