@@ -11,9 +11,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, data, overheads, peers, production, scale, speed
+from benchmarks import balance, cleaning, data, overheads, peers, production, scale, speed
 
-PARTS = ["production", "startup", "ways", "traces", "speed", "packing", "balance", "scale", "growth", "peers"]
+PARTS = [
+    "production",
+    "startup",
+    "ways",
+    "traces",
+    "speed",
+    "packing",
+    "balance",
+    "scale",
+    "cleaning",
+    "growth",
+    "peers",
+]
 LIBRARIES = ["numpy", "transformers", "tokenizers", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
 
 
@@ -53,6 +65,7 @@ def main():
             "packing": lambda: peers.packing(files, args.repeats),
             "balance": lambda: balance.run(args.repeats),
             "scale": lambda: scale.run(files, folder, args.sizes),
+            "cleaning": lambda: cleaning.run(by_kind["plain"], args.tokenizers[0], folder, args.sizes),
             # It forks, which would hang here, after the tokenizers have started their threads.
             "growth": lambda: subprocess.run([sys.executable, "-m", "benchmarks.growth"], check=True),
             "peers": lambda: peers.run(files, args.repeats, args.chart),  # last, as it patches the process for Megatron

@@ -42,14 +42,20 @@ def test_its_parts_and_batches_are_those_of_the_calls_by_hand(recipe, tmp_path):
     assert list(built.validation) == [example for own in parts.values() for example in own.validation]
     assert list(built.test) == [example for own in parts.values() for example in own.test]
     np.testing.assert_equal(list(read.batches(rank=1, world_size=2)), list(by_hand))
-    dropped = {name: {why: one.rows for why, one in own.dropped.items()} for name, own in built.train.report.sources.items()}
+    dropped = {
+        name: {why: one.rows for why, one in own.dropped.items()} for name, own in built.train.report.sources.items()
+    }
     assert dropped == {"chat": {"contaminated": (9,)}, "maths": {"duplicate": (30, 31)}}
 
 
 def test_one_source_with_no_other_section_is_its_corpus(recipe, tmp_path):
     read = recipe("sources: {chat: chats.jsonl}")
     train, validation, test = read.build()
-    assert (train.fingerprint, len(validation), len(test)) == (turnpack.prepare(tmp_path / "chats.jsonl", CHAT).fingerprint, 0, 0)
+    assert (train.fingerprint, len(validation), len(test)) == (
+        turnpack.prepare(tmp_path / "chats.jsonl", CHAT).fingerprint,
+        0,
+        0,
+    )
     with pytest.raises(DataError, match="need seq_len and global_batch_size under `batches`"):
         read.batches()
 
