@@ -1,20 +1,21 @@
 """A corpus without its repeats. It refers to the examples that it keeps, and copies none."""
 
-import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import overload
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from turnpack.corpus.corpus import Corpus, selection_of
-from turnpack.corpus.report import FIRST_ROWS, Count, Report, combined
+from turnpack.corpus.repeated_rows import with_repeats_counted
 from turnpack.corpus.selection import Selection
 from turnpack.values import Ints
 
-DUPLICATE = "duplicate"
 _log = logging.getLogger("turnpack")
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 @overload
@@ -38,47 +39,57 @@ def deduplicate(corpus: Corpus | Mapping[str, Corpus]) -> Corpus | dict[str, Cor
     """
     if not isinstance(corpus, Mapping):
         return deduplicate({"": corpus})[""]
-    tables = {name: selection_of(one) for name, one in corpus.items()}
-    starts = np.cumsum([0, *map(len, tables.values())])
-    keys = np.concatenate([np.zeros(0, np.uint64), *map(_keys, tables.values())])
-    _, firsts, classes = np.unique(keys, return_index=True, return_inverse=True)
-    originals = firsts[classes]
+    if not corpus:
+        return {}
+    tables = [selection_of(one) for one in corpus.values()]
+    starts = np.cumsum([0, *map(len, tables)])
+    originals = _originals(tables, starts)
 
-    def place(index: int) -> str:
-        number = int(starts.searchsorted(index, "right")) - 1
-        name, table = list(tables.items())[number]
-        return ", ".join(filter(None, [name, str(table[index - starts[number]].origin)]))
+    def original_of(start: int, index: int) -> str:
+        number = int(starts.searchsorted(original := originals[start + index], "right")) - 1
+        origin = tables[number][original - starts[number]].origin
+        return str(origin) if starts[number] == start else f"{list(corpus)[number]}, {origin}"
 
-    results = {}
-    for (name, table), start in zip(tables.items(), starts.tolist(), strict=False):
-        own = originals[start : start + len(table)]
-        kept = own == np.arange(start, start + len(table))
-        if kept.all():
-            results[name] = corpus[name]
-            continue
-        accounts = _accounts(table, kept, lambda index: f"{table[index].origin}: It repeats {place(own[index])}.")  # noqa: B023
-        results[name] = Corpus(dataclasses.replace(table.select(np.flatnonzero(kept)), accounts=accounts))
-        _log.warning(
-            "deduplicate dropped %s of the %s examples%s.",
-            f"{(~kept).sum():,}",
-            f"{len(kept):,}",
-            name and f" of {name!r}",
-        )
-    return results
+    kept = np.split(originals == np.arange(len(originals)), starts[1:-1])
+    return {
+        name: _kept(corpus[name], name, own, functools.partial(original_of, start))
+        for name, own, start in zip(corpus, kept, starts.tolist(), strict=False)
+    }
 
 
-def _keys(table: Selection) -> NDArray[np.uint64]:
-    return table.index_column("checksums").astype(np.uint64)
+def _kept(corpus: Corpus, name: str, kept: NDArray[np.bool_], original_of: Callable[[int], str]) -> Corpus:
+    if kept.all():
+        return corpus
+    where = f" of {name!r}" if name else ""
+    _log.warning("%s of the %s examples%s are repeats, and dropped.", f"{(~kept).sum():,}", f"{len(kept):,}", where)
+    return Corpus(with_repeats_counted(selection_of(corpus), kept, original_of).select(np.flatnonzero(kept)))
 
 
-def _accounts(table: Selection, kept: NDArray[np.bool_], explain: Any) -> Report:
-    rows: Ints = table.column(lambda shard: np.array([entry.row for entry in shard.metadata], np.int64))
-    _, owners = np.unique(rows, return_inverse=True)
-    stays = np.bincount(owners, kept) > 0
-    parts = [table.accounts]
-    for kind, chosen in ("cut", ~kept & stays[owners]), ("dropped", ~stays[owners]):
-        if chosen.any():
-            own = np.unique(rows[chosen])
-            count = Count(len(own), tuple(own[:FIRST_ROWS].tolist()), explain(int(chosen.argmax())))
-            parts.append(Report(**{kind: {DUPLICATE: count}}))
-    return combined(parts)
+def _originals(tables: Sequence[Selection], starts: Ints) -> Ints:
+    """For each example of the tables end to end, the first example that it equals, in the first group that does."""
+    keys = np.concatenate([table.index_column("checksums").astype(np.uint64) for table in tables])
+    firsts = np.concatenate([start + table.group_starts[:-1] for table, start in zip(tables, starts, strict=False)])
+    originals = _first_equal(keys, firsts)
+    # A checksum knows a media file by its name alone, so the bytes of those that seem to repeat are compared too.
+    repeats = np.flatnonzero(originals != np.arange(len(keys)))
+    suspects = np.union1d(repeats, originals[repeats])
+    files = np.zeros_like(keys)
+    for table, start, own in zip(tables, starts, np.split(suspects, suspects.searchsorted(starts[1:-1])), strict=False):
+        files[own] = _file_keys(table, own - start)
+    return _first_equal(keys ^ files, firsts) if files.any() else originals
+
+
+def _first_equal(keys: NDArray[np.uint64], firsts: Ints) -> Ints:
+    """`firsts` has the index of each group's first example."""
+    sizes = np.diff(firsts, append=len(keys))
+    places = np.arange(len(keys)) - np.repeat(firsts, sizes)
+    group_keys = np.add.reduceat(keys * _ODD ** places.astype(np.uint64), firsts)
+    _, earliest, classes = np.unique(group_keys, return_index=True, return_inverse=True)
+    return np.repeat(firsts[earliest[classes]], sizes) + places
+
+
+def _file_keys(table: Selection, indices: Ints) -> NDArray[np.uint64]:
+    """A hash of the bytes of each example's media files, and 0 for an example without media."""
+    found = (shard.metadata[inner].images if shard.has_images else () for shard, inner in table.locate(indices))
+    texts = (" ".join(image.checksum or "" for image in images).encode() for images in found)
+    return np.fromiter((xxhash.xxh3_64_intdigest(text) if text else 0 for text in texts), np.uint64, len(indices))

@@ -130,7 +130,8 @@ def _counts(corpora: Mapping[str, Corpus], weights: Any, by: str, size: int | No
     if shares.shape != sizes.shape or not (np.isfinite(shares).all() and shares.min() >= 0 and shares.any()):
         raise ValueError(f"weights must be one number from 0 for each of {list(corpora)}, not all 0; got {weights}.")
     if empty := [name for name, held, share in zip(corpora, sizes, shares, strict=True) if share and not held]:
-        raise ValueError(f"The corpus {empty[0]!r} is empty. Leave it out.")
+        report = corpora[empty[0]].report
+        raise ValueError(f"The corpus {empty[0]!r} is empty. Leave it out, or give it the weight 0.\n{report}")
     used = shares > 0
     if by == "tokens" and weights is not None:
         shares[used] /= (np.array([corpus.report.trained_tokens for corpus in corpora.values()])[used]) / sizes[used]

@@ -25,13 +25,14 @@ IndexColumn: TypeAlias = Literal[
 
 
 class Metadata(NamedTuple):
-    """What is known of an example beyond its arrays."""
+    """What is known of an example beyond its arrays. `cut` is the reason under which its row counts as cut, if any."""
 
     row: int
     file: str | None
     line: int | None
     columns: Mapping[str, Any]
     images: Sequence[Image]
+    cut: str | None = None
 
     def origin(self, source: str | None = None) -> Origin:
         return Origin(self.row, self.file, self.line, source, self.columns)

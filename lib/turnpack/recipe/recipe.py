@@ -10,7 +10,7 @@ import turnpack
 from turnpack.errors import DataError
 from turnpack.recipe.document import read_document
 from turnpack.recipe.functions import loaded
-from turnpack.recipe.sections import Sections, read_sections
+from turnpack.recipe.sections import Arguments, Sections, read_sections
 
 if TYPE_CHECKING:
     from turnpack import Batches, ChatFormat, Corpus, Decontaminate
@@ -73,18 +73,12 @@ class Recipe:
         if sections.deduplicate:
             corpora = turnpack.deduplicate(corpora)
         with self._in("split"):
-            parts = [
-                Splits(whole, whole[:0], whole[:0])
-                if sections.split is None
-                else turnpack.split(whole, **sections.split)
-                for whole in corpora.values()
-            ]
+            parts = [_split(corpus, sections.split) for corpus in corpora.values()]
         if len(parts) == 1 and sections.mix is None:
-            return parts[0]
+            return Splits(*parts[0])
         train, validation, test = (dict(zip(corpora, side, strict=True)) for side in zip(*parts, strict=True))
         with self._in("mix"):
-            mixture = turnpack.mix(train, **sections.mix) if sections.mix else _each_once(train)
-            return Splits(mixture, _each_once(validation), _each_once(test))
+            return Splits(_mixed(train, sections.mix or {}), _mixed(validation, {}), _mixed(test, {}))
 
     def batches(self, corpus: "Corpus | None" = None, *, rank: int = 0, world_size: int = 1) -> "Batches":
         """This rank's training batches. Give `build().train` as `corpus` if you have it, and it is not built again."""
@@ -121,6 +115,17 @@ def held_out_of(recipe: Recipe) -> list[str]:
     return [name for name in ("validation", "test") if shares[name]]
 
 
-def _each_once(corpora: Mapping[str, "Corpus"]) -> "Corpus":
-    filled = {name: corpus for name, corpus in corpora.items() if len(corpus)}
-    return turnpack.mix(filled) if filled else next(iter(corpora.values()))
+def _split(corpus: "Corpus", arguments: Arguments | None) -> tuple["Corpus", "Corpus", "Corpus"]:
+    return (corpus, corpus[:0], corpus[:0]) if arguments is None else turnpack.split(corpus, **arguments)
+
+
+def _mixed(corpora: Mapping[str, "Corpus"], arguments: Arguments) -> "Corpus":
+    """Without weights each example is there once, and a source that has none keeps its place."""
+    from turnpack.corpus.corpus import selection_of
+
+    if arguments.get("weights") is not None or arguments.get("phases") is not None:
+        return turnpack.mix(corpora, **arguments)
+    sizes = {name: len(selection_of(corpus).group_starts) - 1 for name, corpus in corpora.items()}
+    if not any(sizes.values()):
+        return next(iter(corpora.values()))
+    return turnpack.mix(corpora, **{**arguments, "weights": sizes, "by": "examples"})

@@ -21,6 +21,10 @@ class ReportBuilder:
         """Also gives the error its row's place."""
         self.faults.setdefault(index, (error.reason, str(error.at(self.block.origin(index)))))
 
+    def reason(self, index: int) -> str | None:
+        """That of the row's first fault, if it has met one."""
+        return self.faults[index][0] if index in self.faults else None
+
     def note(self, note: Note, index: int) -> None:
         self.notes.setdefault(note.kind, {}).setdefault(index, note.warning)
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +32,7 @@ _OPTIONAL = {
 
 def encode_shard(shard: Shard, header: Mapping[str, Any]) -> Any:
     """The file's bytes. `header` holds JSON values, which go into the schema's metadata."""
-    rows, files, lines, columns, images = zip(*shard.metadata, strict=True) if len(shard) else [()] * 5
+    rows, files, lines, columns, images, cuts = zip(*shard.metadata, strict=True) if len(shard) else [()] * 6
     optional = {column: getattr(shard, name) for column, (name, _) in _OPTIONAL.items()}
     batch = pa.record_batch({
         "tokens": _lists(shard.offsets, shard.tokens),
@@ -47,6 +47,7 @@ def encode_shard(shard: Shard, header: Mapping[str, Any]) -> Any:
         "line": pa.array(lines, pa.int64()),
         "columns": pa.array([_json(cells) for cells in columns], pa.large_string()),
         "images": pa.array([[_stored(image) for image in own] for own in images], pa.list_(_IMAGE)),
+        **({"cut": pa.array(cuts, pa.string())} if any(cuts) else {}),
         **{column: values for column, values in optional.items() if values is not None},
         **{_EXTRA + name: _extra_column(shard, name) for name in sorted(shard.extras)},
     })  # fmt: skip
@@ -88,6 +89,16 @@ def decode_shard(data: Any) -> tuple[Shard, dict[str, Any]]:
     return shard, json.loads(batch.schema.metadata[b"turnpack"])
 
 
+def metadata_column(shard: Shard, name: Literal["row", "cut", "columns"]) -> list[Any]:
+    """One field of every example's Metadata, as a folder would give it back. This is quicker than making each."""
+    if not isinstance(shard.metadata, _StoredMetadata):
+        values = [_json(entry.columns) if name == "columns" else getattr(entry, name) for entry in shard.metadata]
+    else:
+        batch = shard.metadata.batch
+        values = batch[name].to_pylist() if name in batch.schema.names else [None] * len(batch)
+    return json.loads(f"[{','.join(values)}]") if name == "columns" else values
+
+
 @dataclass(frozen=True)
 class _StoredMetadata(Sequence[Metadata]):
     batch: Any
@@ -96,11 +107,12 @@ class _StoredMetadata(Sequence[Metadata]):
         return len(self.batch)
 
     def __getitem__(self, index: Any) -> Any:
-        row, file, line, columns, images = (self.batch[name][index].as_py() for name in Metadata._fields)
+        row, file, line, columns, images = (self.batch[name][index].as_py() for name in Metadata._fields[:-1])
+        cut = self.batch["cut"][index].as_py() if "cut" in self.batch.schema.names else None
         placed = tuple(
             Image(image["path"] or image["data"], *map(image.get, (*_PLACE, "checksum"))) for image in images
         )
-        return Metadata(row, file, line, json.loads(columns), placed)
+        return Metadata(row, file, line, json.loads(columns), placed, cut)
 
 
 def _flat(array: Any, dtype: Any) -> Any:  # `to_numpy` would import pandas
