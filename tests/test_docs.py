@@ -33,7 +33,8 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     blocks = BLOCK.findall(page.read_text("utf-8"))
     for _, code in blocks:
         compile(code, page.name, "exec")
-    shutil.copy(ROOT / "examples" / "chats.jsonl", tmp_path)
+    for name in "chats.jsonl", "maths.jsonl", "quiz.jsonl", "recipe.yaml":
+        shutil.copy(ROOT / "examples" / name, tmp_path)
     output_of("-c", "\n".join(code for fragment, code in blocks if not fragment), folder=tmp_path)
 
 
