@@ -12,6 +12,8 @@ OnError: TypeAlias = Literal["raise", "skip"]
 RUNAWAY = "runaway template"
 NO_TEMPLATE = "no template"
 
+WRONG_LENGTH = "wrong length"  # of a mask or an extra, which is found when the row is read or once it is tokenized
+
 
 class RowError(ValueError):
     """A fault that can be pinned to a row.

@@ -1,15 +1,18 @@
 """A Conversation to text and turns."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.spans.weighted import has_weighted_parts
+from turnpack.chat.token_rows import render_ids
 from turnpack.chat.unused import unused_message_keys, unused_variables
 from turnpack.chat.values import Messages, Rendered, Turn
 from turnpack.chat.variables import VARIABLE_COLUMNS, template_for
 from turnpack.errors import NO_TEMPLATE, DataError, RowError, TemplateError
 from turnpack.notes import Note
+from turnpack.rows.formats.token_ids import holds_ids
 from turnpack.rows.messages.tool_definitions import undeclared_calls
 from turnpack.values import Picture
 
@@ -21,6 +24,8 @@ _LITERALS = Note(
 
 
 def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
+    if holds_ids(conversation):
+        return render_ids(conversation, _vocabulary_size(chat))
     rendered = _chat(chat, conversation) if "messages" in conversation else _without_template(chat, conversation)
     if rendered.literals:
         rendered = rendered._replace(notes=[*rendered.notes, _LITERALS])
@@ -29,6 +34,11 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
             warning = f"The vocabulary has no token for {character!a}, so that is left out. Replace it in a step."
             return rendered._replace(notes=[*rendered.notes, Note("control characters dropped", warning)])
     return rendered
+
+
+@functools.lru_cache(2)
+def _vocabulary_size(chat: ChatFormat) -> int:
+    return int(max(chat.tokenizer.get_vocab().values())) + 1
 
 
 def prompt_for(chat: ChatFormat, conversation: Mapping[str, Any], index: int) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from turnpack.chat.format import ChatFormat, internals_of, with_internals
+from turnpack.chat.token_rows import as_tokenized
 from turnpack.chat.tokenizer.batch import TextBatch
 from turnpack.chat.tokenizer.encoder import BackendMismatchError
 from turnpack.chat.values import Rendered, Tokenized, Turn, TurnTable
@@ -22,7 +23,13 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
     Raises:
         BackendMismatchError: If the fast tokenizer fails a check. The caller starts again with `reference_only(chat)`.
     """
-    texts, turns, weights, literals, add_bos, _, parts, attached = map(list, zip(*renderings, strict=True))
+    runs = [list(run) for _, run in itertools.groupby(renderings, lambda rendered: rendered.ids is None)]
+    done = [as_tokenized(run) if run[0].ids else _tokenize_texts(chat, run) for run in runs]
+    return done[0] if len(done) == 1 else _joined(done)
+
+
+def _tokenize_texts(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
+    texts, turns, weights, literals, add_bos, _, parts, attached, _, paired = map(list, zip(*renderings, strict=True))
     others = [index for index, own in enumerate(attached) if own.media or parts[index]]
     for index in others:
         turns[index] = [
@@ -44,6 +51,11 @@ def tokenize(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
         spans += np.array(add_bos)[owners, None]
 
     firsts = np.cumsum(counts) - counts
+    for index in itertools.compress(range(len(texts)), paired):
+        # A token can straddle the end of the prompt on one side alone. Both sums must be given the same tokens.
+        own = firsts[index : index + 2]
+        first, second = (tokens[offsets[side] : offsets[side] + spans[own, 0].min()] for side in (index, index + 1))
+        spans[own, 0] = np.argmax(np.append(first != second, True))
     turn_weights = np.ones(len(table), np.float32)
     for index, own in enumerate(weights):
         if own is not None:
@@ -77,6 +89,27 @@ def tokenize_one(chat: ChatFormat, rendered: Rendered) -> Tokenized:
 def reference_only(chat: ChatFormat) -> ChatFormat:
     """A copy of `chat` that tokenizes with the `tokenizers` library alone."""
     return with_internals(chat, encoder=internals_of(chat).encoder.reference_only())
+
+
+def _joined(parts: Sequence[Tokenized]) -> Tokenized:
+    starts = np.cumsum([0, *(len(part.tokens) for part in parts)])
+    firsts = np.cumsum([0, *(len(part.attached) for part in parts)])
+    tables = [
+        turns._replace(start=turns.start + start, stop=turns.stop + start, owner=turns.owner + first)
+        for turns, start, first in zip((part.turns for part in parts), starts, firsts, strict=False)
+    ]
+    factors = [
+        np.ones(len(part.tokens), np.float32) if part.part_weights is None else part.part_weights for part in parts
+    ]
+    return Tokenized(
+        np.concatenate([part.tokens for part in parts]),
+        np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])),
+        TurnTable(*map(np.concatenate, zip(*tables, strict=True))),
+        [attached for part in parts for attached in part.attached],
+        sum(part.by_fast for part in parts),
+        np.concatenate(factors),
+        sum(part.as_given for part in parts),
+    )
 
 
 def _other_spans(rendered: Rendered) -> list[tuple[int, int]]:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from turnpack.fields import Extras, Preference
 from turnpack.notes import Note
+from turnpack.rows.formats.token_ids import TokenRow
 from turnpack.values import Floats, Ints, Media, Origin
 
 Messages: TypeAlias = Sequence[dict[str, Any]]
@@ -55,6 +57,8 @@ class Attached(NamedTuple):
 
     origin: Origin | None = None
     media: Media | None = None
+    extras: Extras = {}  # noqa: RUF012, as nothing changes it
+    preference: Preference | None = None
 
 
 class Rendered(NamedTuple):
@@ -67,6 +71,8 @@ class Rendered(NamedTuple):
         add_bos: The tokenizer's BOS goes before the text.
         notes: What there is to know about this rendering, whichever of its turns are trained.
         parts: The parts of messages that have weights. A token takes the last of these that it touches.
+        ids: Those of a token row, which has no text.
+        starts_with_next: This text and the next have one prompt, and are trained from the same token on.
     """
 
     text: str
@@ -77,6 +83,8 @@ class Rendered(NamedTuple):
     notes: Sequence[Note] = ()
     parts: Sequence[WeightedPart] = ()
     attached: Attached = Attached()
+    ids: TokenRow | None = None
+    starts_with_next: bool = False
 
 
 class TurnTable(NamedTuple):
@@ -107,6 +115,7 @@ class Tokenized(NamedTuple):
         attached: One for each conversation. The positions of its media are in its own tokens.
         by_fast: How many of the conversations fastokens encoded.
         part_weights: For each token, the weight of its part, unless no part has one.
+        as_given: How many are token rows, which no tokenizer encoded.
     """
 
     tokens: NDArray[np.int32]
@@ -115,3 +124,4 @@ class Tokenized(NamedTuple):
     attached: Sequence[Attached]
     by_fast: int
     part_weights: Floats | None = None
+    as_given: int = 0

@@ -7,13 +7,16 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, cast, get_args
 
 from turnpack.errors import DataError, OnError, require_choice
+from turnpack.fields import Preference
 from turnpack.notes import Note, NoteLog
 from turnpack.rows.coerce import is_empty, is_list
 from turnpack.rows.columns.optional import BESIDE, lift_metadata, take_beside, take_beside_text
 from turnpack.rows.columns.unused import column_notes
 from turnpack.rows.formats import open_assistant
 from turnpack.rows.formats.api_logs import LOGGED, open_log
+from turnpack.rows.formats.preferences import sides_of
 from turnpack.rows.formats.registry import TURN_COLUMNS, fold_names, take_turns
+from turnpack.rows.formats.token_ids import TOKEN_COLUMNS, holds_ids
 from turnpack.rows.limits import check_depth, wrong_type
 from turnpack.rows.media.images import Access, allow_paths, attach_images, has_allowed_path
 from turnpack.rows.messages.dialects import hermes
@@ -23,6 +26,8 @@ from turnpack.rows.messages.weights import scale_turns
 from turnpack.values import ORIGIN, Conversation, Origin, origin_in
 
 _NOT_COLUMNS = frozenset({"messages", "tools", "chat_template_kwargs", ORIGIN})
+_NOT_OF_TEXT = _NOT_COLUMNS | {"prompt", "completion", "text"}
+_NOT_OF_IDS = _NOT_COLUMNS | TOKEN_COLUMNS
 _SCALARS = frozenset({str, int, float, bool, type(None), Origin})
 
 
@@ -56,6 +61,14 @@ class Normalizer:
         paths = list(open_assistant.take_paths(cells, notes))
         first, *others = (self.read(cells | {"messages": path}, file) for path in paths)
         return [first._replace(notes=[*notes, *first.notes]), *others]
+
+    def read_sides(self, row: Mapping[str, Any], file: str | None) -> Sequence[tuple[Normalized, Preference]]:
+        """A row of preference data as a Conversation for each answer."""
+        notes: list[Note] = []
+        origin = origin_in(row)
+        sides = sides_of(row, self._roles, notes)
+        read = [(self.read(side, file or (origin and origin.file)), preference) for side, preference in sides]
+        return [(normal._replace(notes=[*notes, *normal.notes]), preference) for normal, preference in read]
 
     def read(self, row: Mapping[str, Any], file: str | None = None) -> Normalized:
         """`file` is the one that holds the row, beside which its images are looked for."""
@@ -185,5 +198,5 @@ def was_normalized(row: object) -> bool:
 def other_columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
     if len(conversation) == 1:
         return {}
-    used = _NOT_COLUMNS if "messages" in conversation else _NOT_COLUMNS | {"prompt", "completion", "text"}
+    used = _NOT_COLUMNS if "messages" in conversation else _NOT_OF_IDS if holds_ids(conversation) else _NOT_OF_TEXT
     return {name: cell for name, cell in conversation.items() if name not in used}

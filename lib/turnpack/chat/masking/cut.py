@@ -29,7 +29,8 @@ def cut(example: Example, max_len: int, overlong: Overlong) -> Example:
     kept = tuple(image for image in images if image.stop <= length)
     media = dataclasses.replace(example.media, images=kept) if example.media and kept else None
     tokens, weights = example.tokens[:length], example.weights[:length]
-    return dataclasses.replace(example, tokens=tokens, weights=weights, turn_ends=ends, media=media)
+    extras = cut_extras(example.extras, 0, length)
+    return dataclasses.replace(example, tokens=tokens, weights=weights, turn_ends=ends, media=media, extras=extras)
 
 
 def is_plain_text(example: Example) -> bool:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from turnpack.chat.masking.cut import TOO_LONG, Overlong, chunks, cut, is_plain_text
+from turnpack.chat.masking.groups import dropped_groups
 from turnpack.chat.masking.masked import Masked
 from turnpack.chat.masking.weights import TrainOn, mask, trained_turns
 from turnpack.chat.values import Tokenized
-from turnpack.errors import DataError
+from turnpack.errors import WRONG_LENGTH, DataError
 from turnpack.notes import Note
 from turnpack.values import Example
 
@@ -50,27 +51,44 @@ def make_examples(
 ) -> Outcome:
     """Raises nothing for a bad row: the caller decides what a fault means."""
     masked = mask(tokenized, train_on)
-    replacements: dict[int, list[Example]] = {}
-    faults = []
-    for number in _untrained_or_long(masked, max_len):
-        replacements[number], fault = _fitted(masked.example(number), max_len or 0, overlong)
-        if fault:
-            faults.append((number, fault.at(masked.attached[number].origin)))
+    faults = dict(_untrained(masked)) | dict(_with_wrong_extras(masked))
+    replacements: dict[int, list[Example]] = {number: [] for number in faults}
+    if masked.attached[0].preference:
+        dropped = list(dropped_groups(masked, faults, max_len))
+        replacements = {number: [] for members, _ in dropped for number in members}
+        faults = {members[0]: fault for members, fault in dropped}
+    elif max_len:
+        for number in set(np.flatnonzero(masked.lengths > max_len).tolist()) - faults.keys():
+            replacements[number], fault = _fitted(masked.example(number), max_len, overlong)
+            faults |= {number: fault} if fault else {}
+    placed = [(number, faults[number].at(masked.attached[number].origin)) for number in sorted(faults)]
     masked = masked.replaced(replacements)
-    return Outcome(masked, faults, list(_turn_notes(tokenized, train_on, masked)))
+    return Outcome(masked, placed, list(_turn_notes(tokenized, train_on, masked)))
 
 
-def _untrained_or_long(masked: Masked, max_len: int | None) -> list[int]:
-    lengths = masked.lengths
-    is_trained = np.logical_or.reduceat(np.append(masked.weights != 0, False), masked.offsets[:-1]) & (lengths > 0)
-    return np.flatnonzero(~is_trained | (lengths > (max_len or np.inf))).tolist()
+def _untrained(masked: Masked) -> Iterator[tuple[int, DataError]]:
+    is_trained = np.logical_or.reduceat(np.append(masked.weights != 0, False), masked.offsets[:-1])
+    for number in np.flatnonzero(~is_trained | (masked.lengths == 0)).tolist():
+        text = "The row has nothing to train on. Give it an answer with a weight above 0, or change train_on."
+        yield number, DataError(text, reason="nothing to train")
+
+
+def _with_wrong_extras(masked: Masked) -> Iterator[tuple[int, DataError]]:
+    """Only now is it known how many tokens a text has."""
+    if not masked.attached[0].extras:
+        return
+    for number, (attached, length) in enumerate(zip(masked.attached, masked.lengths.tolist(), strict=True)):
+        for name, values in attached.extras.items():
+            if values.ndim and len(values) != length:
+                text = (
+                    f"The extra {name!r} has {len(values):,} entries, but the example has {length:,} tokens. Give one "
+                    "number, or one for each token. To be sure of the tokens, give the row as ids."
+                )
+                yield number, DataError(text, reason=WRONG_LENGTH)
 
 
 def _fitted(example: Example, max_len: int, overlong: Overlong) -> tuple[list[Example], DataError | None]:
-    """What is kept of such an example, and the fault to count if any trained token is lost."""
-    if not example.weights.any():
-        text = "The row has nothing to train on. Give it an answer with a weight above 0, or change train_on."
-        return [], DataError(text, reason="nothing to train")
+    """What is kept of an example that is too long, and the fault to count if any trained token is lost."""
     if overlong == "chunk" and is_plain_text(example):
         return chunks(example, max_len), None
     try:

@@ -13,6 +13,7 @@ from turnpack.corpus.build.report_builder import ReportBuilder
 from turnpack.corpus.build.row_keys import RowKeys
 from turnpack.corpus.report import Report
 from turnpack.corpus.shard import FlatExamples, Metadata
+from turnpack.errors import WRONG_LENGTH, OnError
 
 
 class SourceRow(NamedTuple):
@@ -24,7 +25,7 @@ class SourceRow(NamedTuple):
 
 
 def block_examples(
-    tokenized: Tokenized, rows: Sequence[SourceRow], options: ExampleOptions, report: ReportBuilder
+    tokenized: Tokenized, rows: Sequence[SourceRow], options: ExampleOptions, on_error: OnError, report: ReportBuilder
 ) -> tuple[FlatExamples, Report]:
     """`rows` has one entry for each rendering."""
     examples, faults, notes = make_examples(tokenized, options.train_on, options.max_len, options.overlong)
@@ -32,6 +33,8 @@ def block_examples(
         report.fault(error, rows[number].number)
         if error.reason == TOO_LONG and options.overlong == "raise":
             raise error
+        if error.reason == WRONG_LENGTH:
+            error.handle(on_error)
     for number, note in notes:
         report.note(note, rows[number].number)
 
@@ -50,6 +53,8 @@ def block_examples(
         row_keys=[row.keys.row for row in kept],
         prompt_keys=[row.keys.prompt for row in kept],
         metadata=metadata,
+        extras=[attached.extras for attached in examples.attached] if options.extras else (),
+        preferences=[attached.preference for attached in examples.attached] if options.preferences else (),
     )
-    tokenizers = {"fastokens": tokenized.by_fast, "tokenizers": len(rows) - tokenized.by_fast}
+    tokenizers = {"fastokens": tokenized.by_fast, "tokenizers": len(rows) - tokenized.by_fast - tokenized.as_given}
     return flat, report.build({row.number for row in kept}, tokenizers)

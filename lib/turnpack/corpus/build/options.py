@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -13,6 +14,13 @@ from turnpack.errors import OnError, require_choice, require_count
 from turnpack.rows.decontamination.step import Decontaminate
 from turnpack.rows.makers.reshape import Reshape
 from turnpack.rows.normalize import Normalize
+
+
+def extra_names(extras: str | Collection[str] | None) -> tuple[str, ...]:
+    names = [extras] if isinstance(extras, str) else extras or ()
+    if isinstance(names, Mapping) or not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+        raise TypeError("extras must be a list of the names of columns, such as ['advantage', 'logprobs'].")
+    return tuple(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)
@@ -59,13 +67,21 @@ class ExampleOptions:
     history: History
     max_len: int | None
     overlong: Overlong
+    preferences: bool = False
+    extras: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, choices in ("train_on", TrainOn), ("history", History), ("overlong", Overlong):
             require_choice(name, getattr(self, name), get_args(choices))
         if self.max_len is not None:
             require_count("max_len", self.max_len, 2)
+        require_choice("preferences", self.preferences, (False, True))
+        if self.preferences and self.train_on == "all":
+            raise ValueError("With preferences=True only what follows the prompt is trained. Leave out train_on='all'.")
 
     def fingerprint_settings(self) -> list[Any]:
         """Part of the fingerprint, which saved states hold: a new setting may join it only when it is set."""
-        return [self.train_on, self.history, self.max_len and int(self.max_len), self.overlong]
+        settings: list[Any] = [self.train_on, self.history, self.max_len and int(self.max_len), self.overlong]
+        if self.preferences or self.extras:
+            settings += [bool(self.preferences), sorted(self.extras)]
+        return settings

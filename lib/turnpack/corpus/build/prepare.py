@@ -15,7 +15,7 @@ from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.tokenize import reference_only
 from turnpack.chat.tokenizer.encoder import BackendMismatchError
 from turnpack.corpus.build.folder import prepare_folder
-from turnpack.corpus.build.options import ExampleOptions, RowOptions
+from turnpack.corpus.build.options import ExampleOptions, RowOptions, extra_names
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.stateful import StateChecked
 from turnpack.corpus.build.steps import Step, parted
@@ -41,6 +41,8 @@ def prepare(
     overlong: Overlong = "turns",
     train_on: TrainOn = "assistant",
     history: History = "keep_reasoning",
+    preferences: bool = False,
+    extras: Sequence[str] = (),
     steps: Sequence[Step] = (),
     on_error: OnError = "raise",
     out: str | os.PathLike[str] | None = None,
@@ -72,6 +74,11 @@ def prepare(
         history: Where a template rewrites earlier turns, start a new example wherever an answer would lose
             its reasoning (`"keep_reasoning"`), wherever it or its prompt would change (`"exact"`), or never
             (`"as_rendered"`).
+        preferences: Read each row as a chosen and a rejected answer, or as one answer with its label. The row gives
+            a group of examples, which always stay in one row of a batch. `max_len` then bounds a group's tokens
+            together, and a longer group is dropped whole.
+        extras: The columns whose numbers become keys of each Batch, such as advantages or old log-probabilities.
+            Each holds one number for the row, or one number or `k` numbers for each token.
         steps: Your own functions on a Conversation, each giving one, several or `None`. What a step or
             a maker gives must depend on its row alone.
         on_error: `"skip"` counts a bad row by its reason and goes on.
@@ -86,9 +93,8 @@ def prepare(
     own_steps, screens = parted((steps,) if callable(steps) else steps)
     rows = RowOptions(Reshape(maker, columns), normalize, own_steps, screens, on_error)
     run = as_workers(workers)
-    shard_maker = ShardMaker(
-        chat, rows if run is map else _state_checked(rows), ExampleOptions(train_on, history, max_len, overlong)
-    )
+    examples = ExampleOptions(train_on, history, max_len, overlong, preferences, extra_names(extras))
+    shard_maker = ShardMaker(chat, rows if run is map else _state_checked(rows), examples)
     if storage_options and out is None:
         raise ValueError("storage_options= is for a URL as out=. fsspec's own configuration applies to the data.")
     folder = None if out is None else folder_at(out, storage_options)

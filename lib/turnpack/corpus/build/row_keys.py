@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from turnpack.corpus.shard import picture_key
+from turnpack.rows.formats.token_ids import TokenRow, holds_ids, token_row
 
 
 class RowKeys(NamedTuple):
@@ -14,7 +15,7 @@ class RowKeys(NamedTuple):
 
     Attributes:
         row: Of all its messages.
-        prompt: Of its first user message. A row without one is its own prompt.
+        prompt: Of its first user message, or of the ids of its prompt. A row without one is its own prompt.
     """
 
     row: int
@@ -22,6 +23,8 @@ class RowKeys(NamedTuple):
 
 
 def row_keys(conversation: Mapping[str, Any]) -> RowKeys:
+    if holds_ids(conversation):
+        return _of_ids(token_row(conversation))
     prompt = None
     if "messages" in conversation:
         texts = []
@@ -35,6 +38,12 @@ def row_keys(conversation: Mapping[str, Any]) -> RowKeys:
         prompt = conversation.get("prompt")
     row = _hash("\0".join(texts))
     return RowKeys(row, _hash(prompt) if isinstance(prompt, str) else row)
+
+
+def _of_ids(row: TokenRow) -> RowKeys:
+    tokens = row.tokens.astype("<i4")
+    prompt = tokens[: row.prompt_length or None]
+    return RowKeys(xxhash.xxh3_64_intdigest(tokens.data), xxhash.xxh3_64_intdigest(prompt.data))
 
 
 def _hash(text: str) -> int:

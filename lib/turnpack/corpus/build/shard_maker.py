@@ -1,15 +1,20 @@
 """The chunked path: blocks of rows to a shard and its report, with one tokenizer call a block."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.history import render_history
+from turnpack.chat.token_rows import extras_on_ids
 from turnpack.chat.tokenize import tokenize
 from turnpack.chat.transforms import require_format
 from turnpack.chat.values import Rendered
 from turnpack.corpus.build.block_examples import SourceRow, block_examples
+from turnpack.corpus.build.groups import groups_of, render_group
 from turnpack.corpus.build.options import ExampleOptions, RowOptions
 from turnpack.corpus.build.report_builder import ReportBuilder
 from turnpack.corpus.build.row_keys import RowKeys, row_keys
@@ -17,14 +22,20 @@ from turnpack.corpus.build.steps import apply_steps
 from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
 from turnpack.corpus.shard import FlatExamples, Shard, fingerprint_of, make_shard
 from turnpack.errors import DataError, RowError
+from turnpack.fields import Preference
 from turnpack.notes import Note
+from turnpack.rows.columns.extras import extras_in, without_extras
 from turnpack.rows.decontamination.step import CONTAMINATED
-from turnpack.rows.normalize import normalizer_of, other_columns, renormalize
+from turnpack.rows.normalize import Normalized, normalizer_of, other_columns, renormalize
+from turnpack.rows.pairs import NOTHING_TO_COMPARE
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.rows.readers.row_blocks import Block
 
 _SPLIT = Note("split where the template rewrites history")
-_Made: TypeAlias = tuple[int, RowKeys, Any]  # a row's index in its block, its keys, and a conversation that it gives
+_NEVER_RAISED = (DROPPED_BY_USER, CONTAMINATED, NOTHING_TO_COMPARE)
+
+_Made: TypeAlias = tuple[int, RowKeys, Any, Preference | None]
+"""A row's index in its block, its keys, a conversation that it gives, and which side of the row that is."""
 
 
 @dataclass(frozen=True)
@@ -56,38 +67,41 @@ class ShardMaker:
 
     def _block(self, block: Block) -> tuple[FlatExamples | None, Report]:
         report = ReportBuilder(block)
-        renderings: list[Rendered] = []
-        rows: list[SourceRow] = []
-        for index, keys, conversation in self._screened(self._conversations(block, report), report):
-            row = SourceRow(index, keys, other_columns(conversation))
-            for rendered in self._rendered(conversation, index, report):
-                renderings.append(rendered)
-                rows.append(row)
-        if not renderings:
+        made = self._screened(self._conversations(block, report), report)
+        rendered = list(self._groups(made, report) if self.examples.preferences else self._singles(made, report))
+        if not rendered:
             return None, report.build(set(), {})
-        return block_examples(tokenize(self.chat, renderings), rows, self.examples, report)
+        rows, renderings = zip(*rendered, strict=True)
+        return block_examples(tokenize(self.chat, renderings), rows, self.examples, self.rows.on_error, report)
 
     def _conversations(self, block: Block, report: ReportBuilder) -> Iterator[_Made]:
+        normalizer = normalizer_of(self.rows.normalize)
         for index in range(len(block)):
             try:
                 row = self.rows.reshape(block.row(index))
                 if row is None:
                     raise DataError("The maker dropped this row.", reason=DROPPED_BY_USER)
-                read = normalizer_of(self.rows.normalize).read_paths(row, block.file)
-                keys = row_keys(read[0].conversation)  # a tree's paths get the same, so `split` keeps them together
-                for normal, notes in read:
+                row, extras = without_extras(row, self.examples.extras)
+                read: Sequence[tuple[Normalized, Preference | None]]
+                if self.examples.preferences:
+                    read = normalizer.read_sides(row, block.file)
+                else:
+                    read = [(path, None) for path in normalizer.read_paths(row, block.file)]
+                keys = row_keys(read[0][0].conversation)  # all of a row gets the same, so `split` keeps it together
+                for (normal, notes), side in read:
                     for note in notes:
                         if not (note.lasting and self.rows.steps):  # a step may mend it, and else it is found again
                             report.note(note, index)
-                    for conversation in self._stepped(normal, index, report) if self.rows.steps else (normal,):
-                        yield index, keys, conversation
+                    whole = {**normal, **extras} if extras else normal
+                    for conversation in self._stepped(whole, index, report) if self.rows.steps else (whole,):
+                        yield index, keys, conversation, side
             except RowError as error:
                 self._fail(error, index, report)
 
     def _screened(self, made: Iterable[_Made], report: ReportBuilder) -> Iterable[_Made]:
         for screen in self.rows.screens:
             made = list(made)
-            found = screen.matches([conversation for *_, conversation in made])
+            found = screen.matches([conversation for _, _, conversation, _ in made])
             for number, text in found.items():
                 report.fault(DataError(text, reason=CONTAMINATED), made[number][0])
             made = [one for number, one in enumerate(made) if number not in found]
@@ -96,28 +110,61 @@ class ShardMaker:
     def _stepped(self, conversation: Any, index: int, report: ReportBuilder) -> Iterator[Any]:
         try:
             for made in apply_steps(self.rows.steps, conversation, report.block.origin(index)):
-                normal, notes = renormalize(made)
+                rest, extras = without_extras(made, self.examples.extras)
+                normal, notes = renormalize(rest)
                 for note in notes:
                     report.note(note, index)
-                yield normal
+                yield {**normal, **extras}
         except RowError as error:  # a tree's other paths go on
             self._fail(error, index, report)
 
+    def _singles(self, made: Iterable[_Made], report: ReportBuilder) -> Iterator[tuple[SourceRow, Rendered]]:
+        for index, keys, conversation, _ in made:
+            try:
+                renderings = self._rendered(conversation, index, report)
+            except RowError as error:
+                self._fail(error, index, report)
+                continue
+            row = SourceRow(index, keys, self._columns(conversation, renderings[0]))
+            for rendered in renderings:
+                yield row, rendered
+
+    def _groups(self, made: Iterable[_Made], report: ReportBuilder) -> Iterator[tuple[SourceRow, Rendered]]:
+        for (index, keys), of_row in itertools.groupby(made, operator.itemgetter(0, 1)):
+            sides = [(conversation, side) for _, _, conversation, side in of_row if side]
+            if index in report.faults:  # one side is dropped, so the other goes too
+                continue
+            render = functools.partial(self._rendered, index=index, report=report)
+            try:
+                renderings = [rendered for group in groups_of(sides) for rendered in render_group(group, render)]
+            except RowError as error:
+                self._fail(error, index, report)
+                continue
+            row = SourceRow(index, keys, self._columns(sides[0][0], renderings[0]))
+            yield from ((row, rendered) for rendered in renderings)
+
     def _rendered(self, conversation: Any, index: int, report: ReportBuilder) -> Sequence[Rendered]:
         options = self.examples
-        try:
-            renderings = render_history(self.chat, conversation, options.history, options.train_on, options.max_len)
-        except RowError as error:
-            self._fail(error, index, report)
-            return ()
+        renderings = render_history(self.chat, conversation, options.history, options.train_on, options.max_len)
         if len(renderings) > 1:
             report.note(_SPLIT, index)
         for rendered in renderings:
             for note in rendered.notes:
                 report.note(note, index)
-        return renderings
+        if not options.extras:
+            return renderings
+        extras = extras_in(conversation, options.extras)
+        extras = extras_on_ids(extras, ids) if (ids := renderings[0].ids) else extras
+        return [rendered._replace(attached=rendered.attached._replace(extras=extras)) for rendered in renderings]
+
+    def _columns(self, conversation: Any, rendered: Rendered) -> Mapping[str, Any]:
+        """An extra that is one number stays a column too, by which `split` can go."""
+        columns, extras = other_columns(conversation), rendered.attached.extras
+        if not extras:
+            return columns
+        return {name: cell for name, cell in columns.items() if name not in extras or not extras[name].ndim}
 
     def _fail(self, error: RowError, index: int, report: ReportBuilder) -> None:
         report.fault(error, index)
-        if error.reason not in (DROPPED_BY_USER, CONTAMINATED):
+        if error.reason not in _NEVER_RAISED:
             error.handle(self.rows.on_error)

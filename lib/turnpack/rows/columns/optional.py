@@ -8,7 +8,7 @@ from turnpack.notes import Note
 from turnpack.rows.coerce import as_text, decoded, is_blank, is_empty, is_list
 from turnpack.rows.columns.unused import unused_column
 from turnpack.rows.formats.registry import LISTS, column_name
-from turnpack.rows.formats.row_format import is_message
+from turnpack.rows.formats.row_format import AS_PREFERENCES, CHOSEN, is_message
 from turnpack.rows.limits import check_depth, json_value, parse_json, wrong_type
 from turnpack.rows.messages.dialects import hermes
 from turnpack.rows.messages.normalize import ROLES, normalize_messages
@@ -17,7 +17,7 @@ from turnpack.rows.messages.tool_definitions import normalize_tools
 from turnpack.rows.messages.weights import ROW_WEIGHTS, as_number, scale_messages, settle_text_weight
 
 _SYSTEM = ("system", "system_prompt")
-_REPLIES = ("chosen", "completion", "response", "output")
+_REPLIES = (*CHOSEN, "completion", "response", "output")
 _OTHER_MEDIA = ("video", "videos", "audio", "audios")
 BESIDE = frozenset({
     *_SYSTEM, *_REPLIES, *_OTHER_MEDIA, *ROW_WEIGHTS, "tools", "functions", "chat_template_kwargs", "enable_thinking",
@@ -96,6 +96,7 @@ def _refuse_loose_reply(cells: Mapping[str, Any], row: Mapping[str, Any]) -> Non
             advice = f"To train on it, give columns={{'prompt': {column!r}, 'completion': {name!r}}}; else rename it."
             raise DataError(
                 f"The messages end without an answer, and `{name}` stands outside them. "
+                + f"{AS_PREFERENCES} " * (name in CHOSEN)
                 + (advice if column and is_answer else "Add it to them with a maker=, or skip such rows."),
                 reason="unknown shape",
             )

@@ -10,6 +10,8 @@ import numpy as np
 from turnpack.errors import DataError
 from turnpack.notes import Note
 from turnpack.rows.coerce import is_image, is_list, says_nothing, unquoted, word
+from turnpack.rows.formats.row_format import LABELS
+from turnpack.rows.formats.token_ids import TOKEN_COLUMNS, holds_ids
 from turnpack.rows.limits import brief
 from turnpack.rows.messages.normalize import ROLES
 from turnpack.rows.messages.weights import ROW_WEIGHTS, as_number
@@ -52,7 +54,7 @@ def column_notes(conversation: Mapping[str, Any]) -> Iterator[Note]:
 @functools.lru_cache(32)
 def _checks(names: tuple[Any, ...]) -> list[tuple[Any, _Check]]:
     """The check that each column's name calls for. `original_*` is what `columns=` has set aside."""
-    used = _USED if "messages" in names else _USED | _TEXTS
+    used = _USED if "messages" in names else _USED | (TOKEN_COLUMNS if holds_ids(names) else _TEXTS)
     return [(name, _check_for(word(name))) for name in names if name not in used and word(name)[:9] != "original_"]
 
 
@@ -120,20 +122,26 @@ def _label(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
     if as_number(cell) != 0:
         return None
     is_flag = isinstance(cell, bool | np.bool_) or word(cell).strip().lower() == "false" or "kto" in name.lower()
-    if "messages" not in row and "completion" not in row:
+    if "text" in row and "messages" not in row and "completion" not in row:
         return None
     if not is_flag:
-        return "The row is trained. If 0 marks a bad answer, drop such rows with a maker=."
+        return "The row is trained. If 0 marks a bad answer, give prepare preferences=True, or drop it with a maker=."
     raise DataError(
-        f"`{name}` is false, which in KTO's data marks an answer that the model should not give. To train on the "
-        f"good answers alone, give on_error='skip'. If it means something else, give columns={{'original_{name}': "
-        f"{name!r}}}.",
+        f"`{name}` is false, which in KTO's data marks an answer that the model should not give. To keep each "
+        "answer with its label, give prepare preferences=True. To train on the good answers alone, give "
+        f"on_error='skip'. If it means something else, give columns={{'original_{name}': {name!r}}}.",
         reason=f"`{name}` is false",
     )
 
 
 def _rejected(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
-    return None if cell is False else "It is left out. The row's own answers are trained, and none is trained against."
+    if cell is False:
+        return None
+    return "It is left out, and the row's own answers are trained. To train against it, give prepare preferences=True."
+
+
+def _ids(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
+    return f"The row's text is tokenized, and these ids are not used. To use them, give columns={ {name: name} }."
 
 
 def _text(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
@@ -193,9 +201,10 @@ def _setting(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
 
 _BY_NAME: dict[str, _Check] = {
     "role": _speaker,
-    **dict.fromkeys(["label", "kto_tag", "kto_label"], _label),
+    **dict.fromkeys(LABELS, _label),
     **dict.fromkeys(["skip", "ignore", "exclude", "masked", "train_on", "roles_to_train"], _switch),
     "labels": _flags,
+    **dict.fromkeys(["input_ids", "completion_ids"], _ids),
     **dict.fromkeys(["chosen", "response", "output", "completion", "history", "objects", "instructions"], _text),
     **dict.fromkeys(["reasoning", "reasoning_content", "thinking", "thought", "cot"], _reasoning),
     **dict.fromkeys(["system", "system_prompt", "system_message", "system_instruction"], _text),

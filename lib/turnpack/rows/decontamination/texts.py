@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from turnpack.rows.formats.token_ids import has_ids, holds_ids
 from turnpack.rows.limits import MAX_DEPTH, too_deep
 from turnpack.rows.messages.normalize import ROLES
 
@@ -42,6 +43,8 @@ def item_texts(row: Mapping[str, Any], fields: Collection[str] | None) -> list[t
 
 def conversation_texts(conversation: Mapping[str, Any]) -> list[str]:
     """All that the messages say, with reasoning and calls' arguments. The row's other columns are never trained."""
+    if holds_ids(conversation) and has_ids(conversation):
+        raise ValueError("Decontaminate compares words, and token rows have none. Decontaminate their text before.")
     texts: list[str] = []
     for value in [conversation[key] for key in _TRAINED if key in conversation] or [conversation]:
         for message in value if type(value) is list else (value,):

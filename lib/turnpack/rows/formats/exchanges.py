@@ -32,7 +32,7 @@ def take_xlam(cells: dict[str, Any], notes: list[Note]) -> Turns:
 def take_completion(cells: dict[str, Any], notes: list[Note]) -> Turns:
     """`prompt` and `completion`. Two strings use no template."""
     given = cells["prompt"]
-    prompt, completion = _take_prompt(cells), _maybe_messages(cells.pop("completion"))
+    prompt, completion = _take_prompt(cells), maybe_messages(cells.pop("completion"))
     completion = _reply_to(given, prompt, completion)
     if is_list(prompt) or is_list(completion):
         return _history(cells) + _joined(prompt, completion, "prompt", "completion")
@@ -45,14 +45,14 @@ def take_completion(cells: dict[str, Any], notes: list[Note]) -> Turns:
 def _take_prompt(cells: dict[str, Any]) -> Any:
     """In OpenAI's preference rows the prompt is a request, which holds the tools beside the messages."""
     prompt = cells.pop("prompt")
-    request = unquoted(prompt) if is_list(_maybe_messages(cells["completion"])) else prompt
+    request = unquoted(prompt) if is_list(maybe_messages(cells["completion"])) else prompt
     if isinstance(request, Mapping) and "messages" in request:
         cells |= as_fields(request, "`prompt`")
         return as_list(cells.pop("messages", None), "`messages`")
-    return _maybe_messages(prompt)
+    return maybe_messages(prompt)
 
 
-def _maybe_messages(cell: Any) -> Any:
+def maybe_messages(cell: Any) -> Any:
     """A list of messages, if this cell holds one as JSON; else the cell."""
     if not (isinstance(cell, str) and cell[:1] == "[" and ('"role"' in cell or '"from"' in cell)):
         return cell
@@ -63,7 +63,7 @@ def _reply_to(given: Any, asked: Any, reply: Any) -> Any:
     """Where the question's messages were JSON text, as in a CSV file, the answer's are too."""
     if not (isinstance(given, str) and is_list(asked)):
         return reply
-    return message if is_message(message := unquoted(reply)) else _maybe_messages(reply)
+    return message if is_message(message := unquoted(reply)) else maybe_messages(reply)
 
 
 def _joined(asked: Any, reply: Any, question: str, answer: str) -> list[Any]:
@@ -92,22 +92,37 @@ def _said(message: Any) -> tuple[str, str] | None:
     return None
 
 
+def take_question(cells: dict[str, Any], question: str, answer: str) -> list[Any]:
+    """The messages that come before the answer, which stands in the column `answer`."""
+    history, asked = _history(cells), _asked(cells, question, answer)
+    return history + (as_list(asked, f"`{question}`") if is_list(asked) else [{"role": "user", "content": asked}])
+
+
 def _take_exchange(question: str, answer: str, cells: dict[str, Any], notes: list[Note]) -> Turns:
-    history = _history(cells)
-    asked = _maybe_messages(given := cells.pop(question))
-    reply = _reply_to(given, asked, cells.pop(answer))
-    if not is_list(asked):
-        texts = [as_text(asked, f"`{question}`")]
-        for name in _PASSAGES:
-            if name in cells and not is_empty(passage := cells.pop(name)):
-                texts.append(as_text(passage, f"`{name}`"))
-        if cells and question != "instruction":
-            _refuse_second_question(cells, question, answer, texts[0])
-        asked = "\n".join(filter(None, texts))
-    for name, side in (question, asked), (answer, reply):
-        if is_blank(side):
-            raise DataError(f"`{name}` is empty. Fill it, or leave the row out.", reason="no content")
+    history, given, reply = _history(cells), cells[question], cells.pop(answer)
+    asked = _asked(cells, question, answer)
+    if is_blank(reply := _reply_to(given, asked, reply)):
+        raise _empty(answer)
     return history + _joined(asked, reply, question, answer)
+
+
+def _asked(cells: dict[str, Any], question: str, answer: str) -> Any:
+    """The question's messages, or its text with any passage after it."""
+    if is_list(asked := maybe_messages(cells.pop(question))):
+        return asked
+    texts = [as_text(asked, f"`{question}`")]
+    for name in _PASSAGES:
+        if name in cells and not is_empty(passage := cells.pop(name)):
+            texts.append(as_text(passage, f"`{name}`"))
+    if cells and question != "instruction":
+        _refuse_second_question(cells, question, answer, texts[0])
+    if is_blank(asked := "\n".join(filter(None, texts))):
+        raise _empty(question)
+    return asked
+
+
+def _empty(name: str) -> DataError:
+    return DataError(f"`{name}` is empty. Fill it, or leave the row out.", reason="no content")
 
 
 def _refuse_second_question(cells: Mapping[str, Any], question: str, answer: str, text: str) -> None:

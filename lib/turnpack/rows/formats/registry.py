@@ -10,6 +10,7 @@ from turnpack.rows.coerce import as_list, as_text, is_empty, respelled, spelling
 from turnpack.rows.formats import open_assistant
 from turnpack.rows.formats.exchanges import exchange, is_xlam, take_completion, take_xlam
 from turnpack.rows.formats.row_format import RowFormat, Turns, has_columns
+from turnpack.rows.formats.token_ids import IDS, has_ids, take_ids
 from turnpack.rows.formats.unknown import unknown_shape
 
 LISTS = ("messages", "conversations", "conversation")
@@ -45,10 +46,12 @@ FORMATS = (
     RowFormat(("query", "answers"), take_xlam, is_xlam, chosen_by_name=False),
     RowFormat((), open_assistant.take_path, open_assistant.is_tree),
     RowFormat(("text",), _take_text, _is_text),
+    RowFormat(("input_ids",), take_ids, has_ids),
+    RowFormat(("completion_ids",), take_ids, has_ids),
 )
 """A row has the first of these formats that it matches."""
 
-TURN_COLUMNS = frozenset(name for row_format in FORMATS for name in row_format.columns) - {"text"}
+TURN_COLUMNS = frozenset(name for row_format in FORMATS for name in row_format.columns) - {"text", *IDS}
 COLUMNS = TURN_COLUMNS | {
     *("context", "text", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs"),
     *("train_turns", "image", "images", "video", "videos", "audio", "audios"),

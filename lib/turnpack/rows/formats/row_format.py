@@ -4,10 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from turnpack.notes import Note
-from turnpack.rows.coerce import is_blank
+from turnpack.rows.coerce import is_blank, respelled, spellings
 
 Turns: TypeAlias = list[Any] | dict[str, Any]
 """A row's messages in any known spelling, or the columns of a Conversation that uses no template."""
+
+# The columns of preference data, in the spellings of TRL, OpenAI, ms-swift and LLaMA-Factory.
+CHOSEN = ("chosen", "preferred_output", "preferred_completion", "chosen_messages", "chosen_response")
+REJECTED = ("rejected", "non_preferred_output", "non_preferred_completion", "rejected_messages", "rejected_response")
+LABELS = ("label", "kto_tag", "kto_label")
+_SPELLINGS = spellings([*CHOSEN, *REJECTED, *LABELS])
+AS_PREFERENCES = "To train on both answers of each pair, as DPO does, give prepare preferences=True."
 
 
 class RowFormat(NamedTuple):
@@ -24,6 +31,11 @@ class RowFormat(NamedTuple):
     read: Callable[[dict[str, Any], list[Note]], Turns]
     matches: Callable[[Mapping[str, Any]], bool] | None = None
     chosen_by_name: bool = True
+
+
+def preference_name(name: Any) -> Any:
+    """`chosen` for `Chosen`, and likewise for the other columns of preference data. Any other name stays as it is."""
+    return respelled(name, _SPELLINGS)
 
 
 def has_columns(cells: Mapping[str, Any], *names: str) -> bool:

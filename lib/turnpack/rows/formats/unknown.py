@@ -5,10 +5,9 @@ from typing import Any
 
 from turnpack.errors import DataError
 from turnpack.rows.coerce import is_empty, is_list, unquoted, word
-from turnpack.rows.formats.row_format import is_message
+from turnpack.rows.formats.row_format import AS_PREFERENCES, CHOSEN, is_message, preference_name
 from turnpack.rows.limits import brief, listed
 
-_PREFERRED = ("chosen", "preferred_output", "preferred_completion", "chosen_messages", "chosen_response")
 _PROMPTS = ("instruction", "prompt", "question", "query", "input")
 
 
@@ -18,7 +17,8 @@ def unknown_shape(cells: Mapping[str, Any]) -> DataError:
     found = listed(filled) + (f"; and, empty, {listed(empty)}" if empty else "")
     return DataError(
         f"The row has no known shape. Its columns are: {found}. A row needs `messages`, `conversations`, `prompt` "
-        f"and `completion`, `instruction` and `output`, `question` and `answer`, or `text`. {_advice(filled)}",
+        f"and `completion`, `instruction` and `output`, `question` and `answer`, `text`, or `input_ids`. "
+        f"{_advice(filled)}",
         reason="unknown shape",
     )
 
@@ -27,8 +27,10 @@ def _advice(cells: Mapping[str, Any]) -> str:
     if {"context", "question", "answers"} <= cells.keys():
         return "For SQuAD's columns, give maker='squad'; for others, name yours with columns=."
     lists = {name: turns for name, cell in cells.items() if (turns := _turns(cell))}
-    if preferred := next((name for name in _PREFERRED if name in cells), None):
-        return _for_preferences(cells, preferred, lists)
+    if preferred := next((name for known in CHOSEN for name in cells if preference_name(name) == known), None):
+        return f"{AS_PREFERENCES} {_for_preferences(cells, preferred, lists)}"
+    if "chosen_ids" in cells:
+        return AS_PREFERENCES
     for name, turns in lists.items():
         if _asks(turns) and _answers(turns) and "rejected" not in word(name):
             return f"Name yours with columns={{'messages': {brief(name)}}}."
@@ -45,7 +47,7 @@ def _for_preferences(cells: Mapping[str, Any], preferred: str, lists: Mapping[st
     if _asks(lists.get(preferred, [])) and prompt not in lists:
         columns = {"messages": preferred}
     elif prompt is None:
-        return f"To train on the preferred answers, make messages of the prompt and {preferred!r} with a maker=."
+        return f"To train on the preferred answers alone, make messages of the prompt and {preferred!r} with a maker=."
     elif prompt == "instruction":
         columns = {"instruction": prompt, "output": preferred}
     elif prompt in lists or preferred in lists:
@@ -54,7 +56,7 @@ def _for_preferences(cells: Mapping[str, Any], preferred: str, lists: Mapping[st
         columns = {"question": prompt, "answer": preferred}
     else:
         columns = {"instruction": prompt, "output": preferred}
-    return f"To train on the preferred answers, give columns={columns}."
+    return f"To train on the preferred answers alone, give columns={columns}."
 
 
 def _turns(cell: Any) -> list[Any]:

@@ -5,9 +5,11 @@ from typing import Any
 
 from turnpack.errors import DataError
 from turnpack.rows.formats.registry import COLUMNS, FORMATS, LISTS, TURN_COLUMNS, column_name
+from turnpack.rows.formats.token_ids import IDS, has_ids
 from turnpack.rows.limits import listed
 
 _SHAPES = [row_format.columns for row_format in FORMATS if row_format.chosen_by_name]
+_TEXT_COLUMNS = TURN_COLUMNS | {"text"}
 
 
 def renamed(row: Mapping[str, Any], columns: Mapping[str, str], *, choose_shape: bool) -> dict[str, Any]:
@@ -15,8 +17,16 @@ def renamed(row: Mapping[str, Any], columns: Mapping[str, str], *, choose_shape:
     sources = dict(_source(row, ours, theirs) for ours, theirs in columns.items())
     others = {name: cell for name, cell in row.items() if name not in sources.values()}
     hidden = sources.keys() | (_rivals(sources, set(map(column_name, others))) if choose_shape else set())
-    kept = {f"original_{name}" if column_name(name) in hidden else name: cell for name, cell in others.items()}
-    return kept | {ours: row[theirs] for ours, theirs in sources.items()}
+    return _set_aside(others, hidden) | {ours: row[theirs] for ours, theirs in sources.items()}
+
+
+def with_ids_alone(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """If the row has token ids, the text that would win over them is kept as `original_*`."""
+    return _set_aside(row, _TEXT_COLUMNS) if has_ids(row) else row
+
+
+def _set_aside(cells: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {f"original_{name}" if column_name(name) in names else name: cell for name, cell in cells.items()}
 
 
 def _source(row: Mapping[str, Any], ours: str, theirs: str) -> tuple[str, str]:
@@ -45,4 +55,6 @@ def _rivals(named: Collection[str], others: set[str]) -> frozenset[str]:
     shape = max(chosen, key=lambda shape: len(set(shape) & set(named)))
     if shape[0] in LISTS:
         return frozenset(LISTS).difference(shape)
+    if shape[0] in IDS:
+        return _TEXT_COLUMNS
     return TURN_COLUMNS.difference(shape, ["input"] if shape[0] == "instruction" else [])
