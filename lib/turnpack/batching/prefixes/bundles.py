@@ -26,8 +26,8 @@ def bundlings(table: ExampleTable, units: Units, schedule: Schedule) -> Iterator
     """
     chain = _Chain.of(table, _with_shared_prompts(table, units, schedule.align), schedule.align)
     if chain.shared.any() or (chain.units.slots != units.slots).any():
-        for room in schedule.seq_len, schedule.seq_len // 2:
-            yield chain.bundled(chain.cuts(room, schedule.max_segments))
+        for parts in 1, 2, 4:
+            yield chain.bundled(chain.cuts(schedule.seq_len // parts, schedule.max_segments))
     yield units
 
 
