@@ -18,7 +18,7 @@ from turnpack_adapters.hf._for_model.layout_search import (
     find_limits,
     make_probe,
 )
-from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, unpacked
+from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, roots_only
 from turnpack_adapters.hf._for_model.probe import LossKind, Probe
 from turnpack_adapters.hf._for_model.runner import AcceptedArguments, ModelRunner
 from turnpack_adapters.hf._for_model.tree_search import choose_for_trees
@@ -102,9 +102,7 @@ class ExactInputs:
             # A DataLoader's worker must not run the model.
             if self._is_sharded or text.layout is UNPACKED or torch.utils.data.get_worker_info():
                 return UNPACKED
-            self._with_images[text] = choose_for_images(
-                self._probe, text, unpacked(batch) if has_trees(batch) else batch
-            )
+            self._with_images[text] = choose_for_images(self._probe, text, roots_only(batch))
         return self._with_images[text].for_batch(batch)
 
 

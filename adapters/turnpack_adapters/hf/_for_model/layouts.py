@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from turnpack.batching.media import processor_arrays
-from turnpack.batching.offsets import sequence_indices
+from turnpack.batching.offsets import dense_offsets, sequence_indices
 from turnpack.batching.prefixes.trees import example_lengths, example_slots, has_trees
 from turnpack.batching.slicing import per_token_keys
 from turnpack.values import Batch, Ints
@@ -82,7 +82,23 @@ def unpacked(batch: Batch) -> Batch:
         arrays[name] = np.zeros(places.shape, array.dtype)
         arrays[name][places] = array.ravel()[slots]
     arrays["tokens"][~places] = batch["targets"][0, -1]  # nothing follows a row's last slot, so this is the pad id
-    return {name: array for name, array in batch.items() if name not in ("example_ids", "subtree_end")} | arrays
+    return _without_trees(batch) | arrays
+
+
+def roots_only(batch: Batch) -> Batch:
+    """The same rows without trees, in which every branch that shares slots has become padding.
+
+    Examples with images share nothing, so they all remain.
+    """
+    if not has_trees(batch):
+        return batch
+    ids, offsets = batch["example_ids"], dense_offsets(batch["example_ids"]).physical
+    is_root = np.repeat(batch["position_ids"].ravel()[offsets[:-1]] == 0, np.diff(offsets)).reshape(ids.shape)
+    return _without_trees(batch) | {"segment_ids": ids * is_root}
+
+
+def _without_trees(batch: Batch) -> Batch:
+    return {name: array for name, array in batch.items() if name not in ("example_ids", "subtree_end")}
 
 
 def _slots(batch: Batch) -> Batch:

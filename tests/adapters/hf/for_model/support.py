@@ -10,7 +10,7 @@ from turnpack_adapters.hf import for_model
 
 SOME = examples([5, 30, 2, 9, 41, 13, 7, 3, 22])
 BATCH = turnpack.batches(SOME, seq_len=48, global_batch_size=4, align=2)[0]
-FOREST = forest(5, 10)
+FOREST = forest(4, 10)
 TREES = turnpack.batches(FOREST, seq_len=144, global_batch_size=4, align=2, share_prefixes=True)[0]
 PACKED = ["llama", "mistral", "gemma3_text", "gpt2", "gpt_oss", "opt", "falcon", "mixtral", "llama4_text", "mpt"]
 APART = ["bloom", "jamba", "lfm2"]
