@@ -1,6 +1,7 @@
 """Batches: a Grain dataset in which step `k` is a pure function of data, settings, seed and `k`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import grain
 from turnpack.batching.iterator import BatchIterator
 from turnpack.batching.loader import Loader
 from turnpack.batching.plan.samples import make_plan
+from turnpack.batching.plan.stored import stored_or_made
 from turnpack.batching.prefixes.bundles import bundlings
 from turnpack.batching.schedule import DENSE_COST, Packing, Schedule
 from turnpack.batching.table import ExampleTable, LazyChain, ListTable, Tabulated, origin_of, table_of
@@ -40,6 +42,7 @@ def batches(
     pad_id: int | None = None,
     dense_cost: float = DENSE_COST,
     share_prefixes: bool = False,
+    store_plan: bool = False,
 ) -> "Batches":
     """This rank's part of every optimizer step.
 
@@ -68,6 +71,8 @@ def batches(
             length at which attention takes as long as the rest of the model, and the default suits an 8B model.
         share_prefixes: Examples in a row that start alike share those slots, and packs are planned to make use of
             that. A batch then has `example_ids` and `subtree_end` in place of `segment_ids`.
+        store_plan: Keep the plan in the corpus's folder, where every rank and every later call with these settings
+            maps it and need not work it out. The batches are the same.
 
     >>> examples = [Example([1, 2, 3], [0, 1, 1])] * 10
     >>> run = batches(examples, seq_len=8, global_batch_size=2)
@@ -98,7 +103,8 @@ def batches(
         require_count("pad_id", pad_id, 0)
     if not len(table):
         raise DataError("There are no examples to make batches of.", reason="no examples")
-    plan = make_plan(table, schedule, bundlings if share_prefixes else None)
+    make = functools.partial(make_plan, table, schedule, bundlings if share_prefixes else None)
+    plan = stored_or_made(table, schedule, make, store_plan)
     loader = Loader(table, schedule, plan, int((table.pad_id or 0) if pad_id is None else pad_id))
     if loader.end == 0:
         raise ValueError(

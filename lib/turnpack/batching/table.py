@@ -1,9 +1,9 @@
 """What batching needs to know of its examples, whether they are a Corpus, a list or a lazy chain."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import IO, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
@@ -37,6 +37,18 @@ class Mixture:
     phases: tuple[Phase, ...] = ()
 
 
+class PlanStore(Protocol):
+    """Where the plans of a stored corpus lie. A plan's file is given as a function that maps it, and can be pickled."""
+
+    @property
+    def has_plans(self) -> bool: ...
+
+    def find_plan(self, key: str) -> Callable[[], Any] | None: ...
+
+    def store_plan(self, key: str, write: Callable[[IO[bytes]], None]) -> Callable[[], Any]:
+        """Calls `write`, unless another process has stored this plan meanwhile."""
+
+
 class ExampleTable(Protocol):
     """Examples whose lengths are known without reading them, so that a run can be planned ahead."""
 
@@ -54,6 +66,9 @@ class ExampleTable(Protocol):
 
     @property
     def fields(self) -> Fields: ...
+
+    @property
+    def store(self) -> PlanStore | None: ...
 
     @property
     def group_places(self) -> Ints | None:
@@ -87,7 +102,7 @@ def table_of(examples: Tabulated[_Table]) -> _Table:
 class ListTable:
     """A list of Examples, as an `ExampleTable`."""
 
-    pad_id = mixture = None
+    pad_id = mixture = store = None
 
     def __init__(self, examples: Iterable[Example]) -> None:
         self._examples = tuple(checked(example, index) for index, example in enumerate(examples))
@@ -117,7 +132,7 @@ class LazyChain:
     """A Grain chain, whose elements are made when they are asked for and may be `None`."""
 
     chain: Any
-    pad_id = mixture = None
+    pad_id = mixture = store = None
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -2,18 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
-from turnpack.batching.table import Mixture, Phase
+from turnpack.batching.table import Mixture, Phase, PlanStore
 from turnpack.corpus.report import Report
 from turnpack.corpus.shard import IndexColumn, LazyShard, Shard
 from turnpack.fields import Fields
 from turnpack.values import Example, ExampleArrays, Floats, Ints
+
+
+class Store(PlanStore, Protocol):
+    """The arrays that lie beside the shards of a stored corpus, which all processes map."""
+
+    @property
+    def order(self) -> Mapping[str, Any]:
+        """The `picks` and `source_ids` of a mixture that was saved."""
+
+    def index_column(self, name: IndexColumn) -> Any:
+        """A column for all the shards at once, or `None` if it is not stored so."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +44,7 @@ class Selection:
         source_sizes: For a mixture, the number of examples that each source had.
         phases: For a mixture, its phases in order, if it has any.
         fields: What the examples carry beside tokens and weights.
-        index: Gives a column for all the shards at once where it is stored so, and else `None`.
+        store: What is stored beside the shards, if they are those of one folder.
     """
 
     shards: Sequence[LazyShard]
@@ -48,7 +59,7 @@ class Selection:
     source_sizes: tuple[int, ...] = ()
     phases: tuple[Phase, ...] = ()
     fields: Fields = dataclasses.field(default_factory=Fields)
-    index: Callable[[IndexColumn], Any] | None = None
+    store: Store | None = None
 
     @functools.cached_property
     def starts(self) -> Ints:
@@ -95,8 +106,13 @@ class Selection:
         return dataclasses.replace(example, extras=extras)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker is sent the fields alone, and works out the rest if it needs it."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """A worker is sent the fields alone, without those that it can map, and works out the rest if it needs it."""
+        mapped = self.store.order if self.store else {}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in fields.items() if name not in mapped or value is not mapped[name]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({**(state["store"].order if state["store"] else {}), **state})
 
     def read(self, indices: Sequence[int]) -> Sequence[Example | ExampleArrays]:
         return [shard.example(i) if shard.has_images else shard.arrays(i) for shard, i in self.locate(indices)]
@@ -111,7 +127,7 @@ class Selection:
 
     def index_column(self, name: IndexColumn) -> Any:
         """One number for each example, or `None` if a shard lacks them. A stored index spares reading the shards."""
-        values = self.index(name) if self.index else None
+        values = self.store.index_column(name) if self.store else None
         if values is None:
             parts = [shard.index_column(name) for shard in self.shards]
             if any(part is None for part in parts):

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from turnpack.corpus.selection import Selection
 from turnpack.corpus.shard import LoadMedia
+from turnpack.corpus.storage.derived import DerivedFiles, derived_files
 from turnpack.corpus.storage.folders.folder import Folder, damaged
-from turnpack.corpus.storage.index import StoredIndex, index_files, mapped_array
 from turnpack.corpus.storage.manifest import Manifest, MixtureEntry
 from turnpack.corpus.storage.processors import stored_processor
 from turnpack.corpus.storage.stored_shard import StoredShard
@@ -35,15 +35,15 @@ def load(folder: Folder, manifest: Manifest, pixels: LoadMedia | None) -> Select
             raise ValueError(f"{folder} has images and no stored processor. Open it with chat=.")
         return stored_processor(folder, name)
 
-    *starts, examples = itertools.accumulate((entry.examples for entry in manifest.shards), initial=0)
-    index = StoredIndex(folder, index_files([entry.name for entry in manifest.shards], present), examples)
+    *starts, _ = itertools.accumulate((entry.examples for entry in manifest.shards), initial=0)
+    store = DerivedFiles(folder, manifest.key, derived_files(manifest.key, present), manifest.mixture)
     shards = []
     for entry, start in zip(manifest.shards, starts, strict=True):
         own = (pixels or processor(entry.processor or manifest.processor)) if entry.images else None
-        shards.append(StoredShard(folder, entry, own, index, start))
+        shards.append(StoredShard(folder, entry, own, store, start))
     about = manifest.report, manifest.fingerprint, manifest.pad_id, manifest.vocabulary
-    whole = Selection(shards, *about, fields=manifest.fields, index=index)
-    return _as_mixture(whole, folder, manifest.mixture) if manifest.mixture else whole
+    whole = Selection(shards, *about, fields=manifest.fields, store=store, **store.order)
+    return _as_mixture(whole, manifest.mixture) if manifest.mixture else whole
 
 
 def check_sizes(folder: Folder, manifest: Manifest, present: Mapping[str, int]) -> None:
@@ -62,11 +62,9 @@ def check_bytes(folder: Folder, manifest: Manifest) -> None:
                 raise damaged(folder, name)
 
 
-def _as_mixture(whole: Selection, folder: Folder, mixture: MixtureEntry) -> Selection:
+def _as_mixture(whole: Selection, mixture: MixtureEntry) -> Selection:
     return dataclasses.replace(
         whole,
-        picks=mapped_array(folder, mixture.picks, "<i8", mixture.examples),
-        source_ids=mapped_array(folder, mixture.source_ids, "<i4", mixture.examples),
         sources=mixture.sources,
         source_accounts=mixture.source_accounts,
         source_sizes=mixture.source_sizes,

@@ -10,6 +10,7 @@ from typing import Any
 from turnpack.batching.table import Phase
 from turnpack.corpus.report import Report, from_stored, to_stored
 from turnpack.corpus.storage.folders.folder import Folder
+from turnpack.corpus.storage.index import shards_key
 from turnpack.corpus.storage.stored_shard import ShardEntry
 from turnpack.errors import DataError
 from turnpack.fields import Extra, Fields
@@ -64,6 +65,11 @@ class Manifest:
     def version(self) -> int:
         """The lowest that can hold this corpus, so that earlier releases open what they can."""
         return 2 if self.fields or self.mixture or any(shard.processor for shard in self.shards) else 1
+
+    @property
+    def key(self) -> str:
+        """Part of the names of the files that are derived from these shards."""
+        return shards_key(shard.name for shard in self.shards)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -36,11 +36,11 @@ def store_processor(folder: Folder, pixels: LoadMedia | None, key: str) -> str |
 
 def stored_processor(folder: Folder, name: str) -> LoadMedia:
     """Loads the processor when a batch first needs it."""
-    return Vision(functools.partial(_loaded, folder, name))
+    return Vision(functools.partial(_loaded, folder, name))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(4)
-def _loaded(folder: Any, name: str) -> Any:
+def _loaded(folder: Folder, name: str) -> Any:
     import transformers
 
     with tempfile.TemporaryDirectory(prefix="turnpack-") as scratch:

@@ -10,10 +10,11 @@ import pyarrow as pa
 import xxhash
 
 from turnpack.corpus.report import Report, from_stored, to_stored
+from turnpack.corpus.selection import Store
 from turnpack.corpus.shard import IndexColumn, LoadMedia, Shard
 from turnpack.corpus.storage.folders.folder import Folder, checksum_in, damaged
 from turnpack.corpus.storage.image_files import has_same_images, image_stamp
-from turnpack.corpus.storage.index import StoredIndex, index_columns
+from turnpack.corpus.storage.index import index_columns
 from turnpack.corpus.storage.shard_file import decode_shard, encode_shard
 from turnpack.fields import Fields
 from turnpack.values import Origin
@@ -72,12 +73,12 @@ def finished_shard(folder: Folder, name: str) -> ShardSummary | None:
 
 @dataclass(frozen=True, eq=False)
 class StoredShard:
-    """A `LazyShard` in a folder. Its examples are those from `start` on in the corpus's `index`."""
+    """A `LazyShard` in a folder. Its examples are those from `start` on in the corpus's index."""
 
     folder: Folder
     entry: ShardEntry
     pixels: LoadMedia | None
-    index: StoredIndex
+    store: Store
     start: int
 
     def __len__(self) -> int:
@@ -90,7 +91,7 @@ class StoredShard:
             raise damaged(self.folder, self.entry.name, "it is missing") from None
 
     def index_column(self, name: IndexColumn) -> Any:
-        column = self.index(name)
+        column = self.store.index_column(name)
         return self.load().index_column(name) if column is None else column[self.start : self.start + len(self)]
 
     def has_same_images(self) -> bool:

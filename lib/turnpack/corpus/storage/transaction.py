@@ -9,8 +9,9 @@ from typing import Any
 
 from turnpack.corpus.report import Report
 from turnpack.corpus.shard import fields_of_shards
+from turnpack.corpus.storage.derived import derived_files
 from turnpack.corpus.storage.folders.folder import Folder, stem_of
-from turnpack.corpus.storage.index import IndexWriter, index_files
+from turnpack.corpus.storage.index import IndexWriter
 from turnpack.corpus.storage.load import check_sizes
 from turnpack.corpus.storage.manifest import Manifest, read_manifest, write_manifest
 from turnpack.corpus.storage.stored_shard import ShardEntry, ShardSummary
@@ -65,10 +66,10 @@ class Transaction:
         keep = manifest.names | {shard.entry.name for shard in self._added}
         examples = sum(shard.examples for shard in manifest.shards)
         if examples >= (INDEXED_FROM if self._folder.is_local else 1):
-            keep |= set(self._index.write(self._folder, [shard.name for shard in manifest.shards]))
-        check_sizes(self._folder, manifest, self._folder.sizes())
+            self._index.write(self._folder, manifest.key)
+        check_sizes(self._folder, manifest, present := self._folder.sizes())
         write_manifest(self._folder, manifest)
-        self._folder.clean(keep, self._earlier)
+        self._folder.clean(keep | derived_files(manifest.key, present).keys(), self._earlier)
 
     def roll_back(self) -> None:
         """Takes away what was written beside an earlier corpus. Without one, it is left for the next call."""
@@ -83,4 +84,4 @@ def _files_of_corpus(folder: Folder, present: dict[str, int]) -> set[str]:
         if error.reason == "no corpus":
             return set()
         raise
-    return manifest.names | set(index_files([shard.name for shard in manifest.shards], present).values())
+    return manifest.names | derived_files(manifest.key, present).keys()

@@ -160,7 +160,7 @@ def _unprepared(named: _Found, location: str) -> _Found:
     if not homes:
         return named
     within = "|".join(re.escape(f"{home}/" if home else "") for home in homes)
-    others = r"manifest\.json(-\w+\.partial)?|processor-\d+-\w{16}.*/.*|(index|selection)-[\w-]+\.(bin|partial)"
+    others = r"manifest\.json(-\w+\.partial)?|processor-\d+-\w{16}.*/.*|(index|selection|plan)-[\w-]+\.(bin|partial)"
     own = re.compile(rf"({within})({_SHARD.pattern}|{others})")
     rest = [(name, file) for name, file in named if not own.fullmatch(name)]
     if any(EXTENSION.search(name) for name, _ in rest):

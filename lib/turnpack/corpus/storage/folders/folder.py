@@ -12,7 +12,7 @@ from turnpack.errors import DataError
 
 Value = TypeVar("Value")
 
-OWN_NAME = re.compile(r"(shard|processor|index|selection)-\w+-\w{16}(-\w{16}(\.arrow|\.bin)?|-\w{32}\.partial)?")
+OWN_NAME = re.compile(r"(shard|processor|index|selection|plan)-\w+-\w{16}(-\w{16}(\.arrow|\.bin)?|-\w{32}\.partial)?")
 """A name is `KIND-LABEL-KEY-SUM`. The first three parts are its stem, and `SUM` is the checksum of its bytes."""
 
 
@@ -74,6 +74,6 @@ def map_file(path: Path) -> Any:
 
 def damaged(folder: Folder, name: str, how: str = "its bytes have changed") -> DataError:
     kind = "shard" if name.startswith("shard-") else "file"
-    remedy = "delete it" if name.startswith("index-") else "delete it and call prepare again"
+    remedy = "delete it" if name.startswith(("index-", "plan-")) else "delete it and call prepare again"
     text = f"The {kind} {folder}/{name} is damaged: {how}. Copy it again, or {remedy}."
     return DataError(text, reason="damaged shard")

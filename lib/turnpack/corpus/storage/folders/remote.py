@@ -82,7 +82,8 @@ class RemoteFolder:
         path = f"{self._root}/{name}"
 
         def put() -> None:
-            if not self._fs.async_impl:  # these have real folders, where object stores only have long names
+            # Only the older kinds have real folders. On an object store, this call would create a mistyped bucket.
+            if not getattr(self._fs, "fs", self._fs).async_impl:
                 self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
             self._fs.put_file(str(data), path) if isinstance(data, Path) else self._fs.pipe_file(path, bytes(data))
 
