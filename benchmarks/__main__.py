@@ -26,7 +26,7 @@ PARTS = [
     "growth",
     "peers",
 ]
-LIBRARIES = ["numpy", "transformers", "tokenizers", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
+LIBRARIES = ["numpy", "transformers", "tokenizers", "gigatoken", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
 
 
 def main():

@@ -2,10 +2,16 @@
 
 import itertools
 import json
+import os
+from pathlib import Path
 
+from tests.support import models
 from tests.support.masks import TOOLS, WORD, answer, by_the_rule, calling, rendered, result, spellings, system, user
 from turnpack import TemplateError, encode
 
+_FOLDER = os.environ.get("TURNPACK_VOCABULARIES")
+_FOUND = sorted(str(path.parent) for path in Path(_FOLDER).glob("*/tokenizer.json")) if _FOLDER else []
+REAL = [models.SMOLLM, "HuggingFaceTB/SmolLM3-3B", *_FOUND]
 EDGES = ["", "", "", " ", "  ", "\n", "\n\n", " \n", "\t", "\u3000", "\xa0"]
 ENDS = ["", "", "Yes", ".", "你好。", "مرحبا", "Привет", "नमस्ते", "\U0001f469\u200d\U0001f4bb", "42", "é", "- ", "```"]
 

@@ -11,6 +11,7 @@ from turnpack.chat import loading
 from turnpack.chat.internals import FormatInternals
 from turnpack.chat.spans.finder import RESERVED
 from turnpack.chat.template.compiled import Template
+from turnpack.chat.tokenizer.description import Description
 from turnpack.chat.tokenizer.encoder import encoder_for
 from turnpack.chat.vision import Vision
 from turnpack.errors import TemplateError
@@ -59,7 +60,7 @@ class ChatFormat:
         if not isinstance(date, datetime.date):
             raise TypeError(f"date must be a datetime.date, but is {date!r}.")
 
-        encoder = encoder_for(loading.describe(tokenizer), True)
+        encoder = encoder_for(Description.of(tokenizer.backend_tokenizer), True)
         as_text = sorted({as_text} if isinstance(as_text, str) else set(as_text))
         if unknown := [token for token in as_text if token not in encoder.added]:
             raise ValueError(f"as_text names {unknown}, which the tokenizer has not as added tokens. Leave them out.")

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
 from turnpack.chat.loading import Held
 from turnpack.chat.spans.finder import SpanFinder
 from turnpack.chat.spans.lexer import StringFinder
@@ -82,7 +80,7 @@ class FormatInternals:
         """All that its ids depend on, to decide whether stored ones can be used again."""
         processor = self.given()[0]
         described = processor and json.dumps(processor.to_dict(), sort_keys=True, default=str)
-        tokenizer = xxhash.xxh3_128_hexdigest(self.encoder.description.encode())
+        tokenizer = self.encoder.description.digest
         tokens = [self.special_tokens, self.bos_id, pad_id]
         return [*self.fingerprint_settings(), tokenizer, *tokens, described, self.encoder.is_fast]
 

@@ -1,7 +1,6 @@
 """From what the user names or hands over to a tokenizer, a processor and their templates."""
 
 import functools
-import json
 import logging
 import os
 import re
@@ -146,12 +145,6 @@ def _layers(given: Any) -> Iterator[Any]:
 
 def _uses_mistral_common(given: Any) -> bool:
     return any(type(layer).__module__.startswith("mistral_common.") for layer in _layers(given))
-
-
-def describe(tokenizer: Any) -> str:
-    """The tokenizer as JSON, without what it adds, cuts and pads."""
-    spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    return json.dumps(spec | {"post_processor": None, "truncation": None, "padding": None})
 
 
 def adds_bos(tokenizer: Any) -> bool:

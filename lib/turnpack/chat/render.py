@@ -1,6 +1,5 @@
 """A Conversation to text and turns."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +24,7 @@ _LITERALS = Note(
 
 def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     if holds_ids(conversation):
-        return render_ids(conversation, _vocabulary_size(chat))
+        return render_ids(conversation, internals_of(chat).encoder.description.vocabulary_size)
     rendered = _chat(chat, conversation) if "messages" in conversation else _without_template(chat, conversation)
     if rendered.literals:
         rendered = rendered._replace(notes=[*rendered.notes, _LITERALS])
@@ -34,11 +33,6 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
             warning = f"The vocabulary has no token for {character!a}, so that is left out. Replace it in a step."
             return rendered._replace(notes=[*rendered.notes, Note("control characters dropped", warning)])
     return rendered
-
-
-@functools.lru_cache(2)
-def _vocabulary_size(chat: ChatFormat) -> int:
-    return int(max(chat.tokenizer.get_vocab().values())) + 1
 
 
 def prompt_for(chat: ChatFormat, conversation: Mapping[str, Any], index: int) -> str | None:

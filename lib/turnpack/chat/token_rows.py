@@ -46,4 +46,4 @@ def as_tokenized(renderings: Sequence[Rendered]) -> Tokenized:
     owners = np.searchsorted(offsets, starts, "right") - 1
     turns = TurnTable(starts, stops, owners, yes.astype(np.float32), yes, yes, no, no, no, no)
     attached = [rendered.attached for rendered in renderings]
-    return Tokenized(tokens, offsets, turns, attached, by_fast=0, part_weights=weights, as_given=len(rows))
+    return Tokenized(tokens, offsets, turns, attached, encoded_by={}, part_weights=weights)

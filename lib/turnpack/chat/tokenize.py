@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,7 +43,7 @@ def _tokenize_texts(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokeniz
     batch = TextBatch(texts, literals, table[:, :2], counts)
     owners = batch.owners
 
-    (tokens, offsets, spans), by_fast = internals_of(chat).encoder.encode(batch)
+    (tokens, offsets, spans), encoded_by = internals_of(chat).encoder.encode(batch)
     empty = (table[:, 0] >= table[:, 1]) | (spans[:, 0] > spans[:, 1])
     spans[empty, 1] = spans[empty, 0]
     if any(add_bos):
@@ -74,7 +75,7 @@ def _tokenize_texts(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokeniz
     kept = table[:, 2] != _NO_TURN
     starts, stops = (spans + offsets[owners, None])[kept].T
     found = TurnTable(starts, stops, owners[kept], turn_weights[kept], *table[kept, 3:].T.astype(bool))
-    return Tokenized(np.asarray(tokens, np.int32), offsets, found, attached, by_fast, factors)
+    return Tokenized(np.asarray(tokens, np.int32), offsets, found, attached, encoded_by, factors)
 
 
 def tokenize_one(chat: ChatFormat, rendered: Rendered) -> Tokenized:
@@ -106,9 +107,8 @@ def _joined(parts: Sequence[Tokenized]) -> Tokenized:
         np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])),
         TurnTable(*map(np.concatenate, zip(*tables, strict=True))),
         [attached for part in parts for attached in part.attached],
-        sum(part.by_fast for part in parts),
+        sum((Counter(part.encoded_by) for part in parts), Counter()),
         np.concatenate(factors),
-        sum(part.as_given for part in parts),
     )
 
 

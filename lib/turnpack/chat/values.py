@@ -113,15 +113,13 @@ class Tokenized(NamedTuple):
 
     Attributes:
         attached: One for each conversation. The positions of its media are in its own tokens.
-        by_fast: How many of the conversations fastokens encoded.
+        encoded_by: How many of the conversations each library encoded. None encoded a token row.
         part_weights: For each token, the weight of its part, unless no part has one.
-        as_given: How many are token rows, which no tokenizer encoded.
     """
 
     tokens: NDArray[np.int32]
     offsets: Ints
     turns: TurnTable
     attached: Sequence[Attached]
-    by_fast: int
+    encoded_by: Mapping[str, int]
     part_weights: Floats | None = None
-    as_given: int = 0

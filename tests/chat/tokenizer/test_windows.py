@@ -1,13 +1,12 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer
 
 from tests.support import models, tokenizers
 from tests.support.masks import exchanges, trained
 from turnpack import encode
-from turnpack.chat.loading import describe
 from turnpack.chat.tokenizer import windows
+from turnpack.chat.tokenizer.description import Description
 
 PIECES = ["the red ", "a", "1", " ", "\n", " \n", "你好", "\U0001f469", "e\u0301", "<|end|>", "<|im_end|>", "=", "\x04"]
 KINDS = {
@@ -22,7 +21,7 @@ KINDS = {
 def test_windows_give_the_tokens_of_the_whole_text(kind, monkeypatch):
     monkeypatch.setattr(windows, "WIDTH", 1024)
     monkeypatch.setattr(windows, "_OVERLAP", 256)
-    tokenizer, rng = Tokenizer.from_str(describe(KINDS[kind]())), random.Random(kind)
+    tokenizer, rng = Description.of(KINDS[kind]().backend_tokenizer).to_tokenizer(), random.Random(kind)
     for size in 0, 1023, 1024, 1025, *[9000] * 12:
         runs = (rng.choice(PIECES) * rng.choice([1, 1, 1, 2, 3, 7, rng.randrange(700)]) for _ in range(size // 8))
         text = "".join(runs)[:size]

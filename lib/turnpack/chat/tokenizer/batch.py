@@ -37,7 +37,12 @@ class TextBatch:
     @functools.cached_property
     def owners(self) -> Ints:
         """For each span, the index of its text."""
-        return np.repeat(np.arange(len(self.texts)), self.counts)
+        return np.arange(len(self.texts)).repeat(self.counts)
+
+    @functools.cached_property
+    def non_ascii(self) -> list[int]:
+        """The indices of the texts whose characters are not all single bytes."""
+        return [index for index, text in enumerate(self.texts) if not text.isascii()]
 
     def select(self, chosen: NDArray[np.bool_]) -> "TextBatch":
         indices = np.flatnonzero(chosen).tolist()

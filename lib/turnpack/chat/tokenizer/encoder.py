@@ -1,8 +1,8 @@
 """Encoder: a fast backend for the texts on which it is exact, and the reference for the others."""
 
 import functools
-import json
 import logging
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,8 +10,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from turnpack.chat.tokenizer.batch import TextBatch, TokenBatch
-from turnpack.chat.tokenizer.byte_level import ByteLevelBackend, is_byte_level
 from turnpack.chat.tokenizer.coverage import dropped_characters
+from turnpack.chat.tokenizer.description import Description
+from turnpack.chat.tokenizer.fastokens_backend import FastokensBackend
+from turnpack.chat.tokenizer.gigatoken_backend import GigatokenBackend
 from turnpack.chat.tokenizer.reference import ReferenceTokenizer
 from turnpack.chat.tokenizer.stripping import StrippingTokens
 from turnpack.chat.tokenizer.word_cache import WordCacheBackend
@@ -24,8 +26,9 @@ _PROBES = (
     "\U0001f469\u200d\U0001f4bb\U0001f1e8\U0001f1ed q\u0301",
     "\u00a0\u2003x\u200b\ufeff\ufb01 \u017f'\u017f \u0085\u2028 \u180e",
     "x\U00010efd\u0316 \U000105d2\u0307 \U0002ebf0 \U0001e4f0",  # newer than some tables of Unicode
-    " " * 40 + "a" * 300 + "\n" * 9 + "=" * 70,
+    " " * 40 + "a" * 300 + "\n" * 9 + "=" * 70 + "1234567890" * 3,
 )
+_BACKENDS = (GigatokenBackend, FastokensBackend, WordCacheBackend)  # the first that takes a tokenizer is its backend
 
 
 class BackendMismatchError(Exception):
@@ -35,13 +38,15 @@ class BackendMismatchError(Exception):
 class Backend(Protocol):
     """A faster way to the reference's tokens. It is never given a text that has literals."""
 
+    library: str
+
     def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
         """The tokens, and for each text whether they are exact. The reference does the other texts again."""
 
 
 @functools.lru_cache(4)
-def encoder_for(description: str, allow_fast: bool) -> "Encoder":
-    """Building an encoder takes about a second. Nothing changes one later, so chat formats can share it."""
+def encoder_for(description: Description, allow_fast: bool) -> "Encoder":
+    """Building an encoder takes about a second. What it gives never changes, so chat formats can share it."""
     return Encoder(description, allow_fast)
 
 
@@ -49,17 +54,15 @@ class Encoder:
     """A private copy of a tokenizer that adds no token, truncates nothing and pads nothing.
 
     Attributes:
-        description: The tokenizer as JSON.
         added: Its added tokens, and for each whether it is special.
         dropped: The characters that have no token, and that the tokenizer passes over.
     """
 
-    def __init__(self, description: str, allow_fast: bool) -> None:
+    def __init__(self, description: Description, allow_fast: bool) -> None:
         self.description = description
         self._reference = ReferenceTokenizer(description)
         self.added = self._reference.added
-        vocabulary = json.dumps(self._reference.tokenizer.get_vocab(), sort_keys=True)
-        self.vocabulary_digest = xxhash.xxh3_128_hexdigest(vocabulary.encode())
+        self.vocabulary_digest = description.vocabulary_digest
         self.dropped = dropped_characters(self._reference.tokenizer)
         self._stripping = StrippingTokens.of(self._reference.tokenizer)
         self._backend = self._checked_backend() if allow_fast else None
@@ -75,27 +78,30 @@ class Encoder:
         """The same tokenizer without its fast backend."""
         return encoder_for(self.description, False)
 
-    def encode(self, batch: TextBatch) -> tuple[TokenBatch, int]:
-        """The tokens, and the number of texts that fastokens did.
+    def encode(self, batch: TextBatch) -> tuple[TokenBatch, Mapping[str, int]]:
+        """The tokens, and the number of texts that each library did.
 
         Raises:
             BackendMismatchError: If the fast backend differs from the reference on a text of the sample.
         """
         if self._backend is None:
-            return self._stripping.narrow(batch, self._reference.encode(batch)), 0
-        texts = ["" if literals else text for text, literals in zip(batch.texts, batch.literals, strict=True)]
-        tokens, exact = self._backend.encode(TextBatch(texts, batch.literals, batch.spans, batch.counts))
-        exact &= [not literals for literals in batch.literals]
-        self._compare(batch, tokens, exact & [is_sampled(text) for text in texts])
-        if not exact.all():
+            return self._stripping.narrow(batch, self._reference.encode(batch)), {"tokenizers": len(batch.texts)}
+        if any(batch.literals):
+            texts = ["" if literals else text for text, literals in zip(batch.texts, batch.literals, strict=True)]
+            tokens, exact = self._backend.encode(TextBatch(texts, batch.literals, batch.spans, batch.counts))
+            exact &= [not literals for literals in batch.literals]
+        else:
+            tokens, exact = self._backend.encode(batch)
+        if any(sampled := list(map(is_sampled, batch.texts))):
+            self._compare(batch, tokens, exact & sampled)
+        if left := len(exact) - np.count_nonzero(exact):
             tokens = _replaced(batch, tokens, ~exact, self._reference.encode(batch.select(~exact)))
-        by_fastokens = int(exact.sum()) if isinstance(self._backend, ByteLevelBackend) else 0
-        return self._stripping.narrow(batch, tokens), by_fastokens
+        counts = {self._backend.library: len(exact) - int(left)}
+        counts["tokenizers"] = counts.get("tokenizers", 0) + int(left)
+        return self._stripping.narrow(batch, tokens), counts
 
     def _compare(self, batch: TextBatch, tokens: TokenBatch, chosen: NDArray[np.bool_]) -> None:
         """Raises unless the chosen texts have the reference's ids and spans."""
-        if not chosen.any():
-            return
         sample = batch.select(chosen)
         wanted, spans = self._reference.encode(sample), tokens.spans[chosen[batch.owners]]
         both_empty = (spans[:, 0] >= spans[:, 1]) & (wanted.spans[:, 0] >= wanted.spans[:, 1])
@@ -105,15 +111,17 @@ class Encoder:
                 raise BackendMismatchError(f"The fast tokenizer differs from tokenizers on {batch.texts[index]!r:.60}")
 
     def _checked_backend(self) -> Backend | None:
-        names, spec, core = list(self.added), json.loads(self.description), self._reference.tokenizer
-        probes = TextBatch.of([*_PROBES, *(f"a{name}b {name}\n{name}{name} ." for name in names[:64] + names[-64:])])
-        try:
-            backend: Backend = ByteLevelBackend(spec) if is_byte_level(spec) else WordCacheBackend(spec, core)
-            self._compare(probes, *backend.encode(probes))
-        except (ValueError, BackendMismatchError) as error:
-            _log.debug("This tokenizer has no fast backend: %s", error)
-            return None
-        return backend
+        names, vocabulary = list(self.added), self.description.vocabulary()
+        texts = [*_PROBES, *(f"a{name}b {name}\n{name}{name} ." for name in names[:64] + names[-64:])]
+        probes = TextBatch.of(texts)
+        for kind in _BACKENDS:
+            try:
+                backend: Backend = kind(self.description, vocabulary)
+                self._compare(probes, *backend.encode(probes))
+                return backend
+            except (ValueError, BackendMismatchError) as error:
+                _log.debug("%s is not used for this tokenizer: %s", kind.__name__, error)
+        return None
 
 
 def is_sampled(text: str) -> bool:

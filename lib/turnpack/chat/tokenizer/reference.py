@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken
 
 from turnpack.chat.tokenizer.batch import Span, TextBatch, TokenBatch
+from turnpack.chat.tokenizer.description import Description
 from turnpack.chat.tokenizer.windows import WIDTH, Tokens, encode_in_windows
 
 _AT_ONCE = 64  # encodings are large, and few at a time stay in the processor's cache
@@ -19,9 +20,9 @@ _DIVIDER = "\ue000turnpack\ue001"  # an added token of our own, in private-use c
 class ReferenceTokenizer:
     """A private copy of a tokenizer. `added` has its added tokens, and for each whether it is special."""
 
-    def __init__(self, description: str) -> None:
+    def __init__(self, description: Description) -> None:
         self._description = description
-        self.tokenizer = Tokenizer.from_str(description)
+        self.tokenizer = description.to_tokenizer()
         added = self.tokenizer.get_added_tokens_decoder()
         self.added = {token.content: token.special for token in added.values()}
         self._special_ids = [number for number, token in added.items() if token.special]
@@ -86,7 +87,7 @@ class ReferenceTokenizer:
     @functools.cached_property
     def _splitting(self) -> Any:
         """The tokenizer, reading special tokens' spellings as plain text."""
-        tokenizer = Tokenizer.from_str(self._description)
+        tokenizer = self._description.to_tokenizer()
         tokenizer.add_tokens([AddedToken(_DIVIDER, normalized=False)])
         tokenizer.encode_special_tokens = True
         return tokenizer

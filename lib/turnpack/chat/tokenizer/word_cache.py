@@ -1,4 +1,4 @@
-"""For SentencePiece vocabularies: `tokenizers` encodes each distinct word once, and the results are reused.
+"""For unigram vocabularies, which the fast libraries lack: `tokenizers` encodes each distinct word only once.
 
 That is exact where no token, normaliser or splitter can reach across the space between two words. The
 tokenizer's description is checked for that.
@@ -6,14 +6,13 @@ tokenizer's description is checked for that.
 
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from turnpack.chat.tokenizer.batch import TextBatch, TokenBatch
-from turnpack.chat.tokenizer.byte_level import components
+from turnpack.chat.tokenizer.description import Description
 
 _CUT = re.compile(r"(?= [A-Za-z0-9])(?<=[A-Za-z0-9,.])")
 _ACROSS = re.compile(r"[A-Za-z0-9,.][ ▁]")
@@ -22,16 +21,17 @@ _INNER = re.compile(r" [A-Za-z0-9].*(?<=[A-Za-z0-9,.])", re.DOTALL)
 _BEFORE = "a"  # stands before a word, as the start of a text is treated differently
 _LOCAL = {"NFC", "NFKC", "Precompiled", "Prepend", "Strip", "Metaspace", "WhitespaceSplit"}
 _SPACE_PATTERNS = [{"String": " "}, {"Regex": " {2,}"}]
-_BPE_OPTIONS = ("dropout", "ignore_merges", "end_of_word_suffix", "continuing_subword_prefix")
 _MOST_WORDS, _LONGEST_MEAN, _IN_A_LINE = 2**18, 32, 128
 
 
 class WordCacheBackend:
     """Raises `ValueError`, saying why, for a tokenizer whose words may depend on each other."""
 
-    def __init__(self, spec: dict[str, Any], tokenizer: Any) -> None:
-        _require_independent_words(spec)
-        self._tokenizer = tokenizer
+    library = "tokenizers"
+
+    def __init__(self, description: Description, vocabulary: Mapping[str, int]) -> None:
+        _require_independent_words(description, vocabulary)
+        self._tokenizer = description.to_tokenizer()
         self._known: dict[str, bytes] = {}  # for each token of a word, its id, start and stop as int32
 
     def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
@@ -83,24 +83,23 @@ class WordCacheBackend:
 
 
 def _is_suitable(text: str, words: Sequence[str]) -> bool:
-    """Text with few spaces has nothing to reuse, and a first word must not look like a later one."""
-    return len(text) < _LONGEST_MEAN * (len(words) + 8) and not _NOT_FIRST.match(text)
+    """Text with few spaces has nothing to reuse, and a first word must not look like a later one.
+
+    Where a normaliser deletes a control character, `tokenizers` can shift the offsets of the words that follow.
+    """
+    is_visible = text.replace("\n", "").replace("\t", "").isprintable()
+    return is_visible and len(text) < _LONGEST_MEAN * (len(words) + 8) and not _NOT_FIRST.match(text)
 
 
-def _require_independent_words(spec: dict[str, Any]) -> None:
-    model, splitters = spec["model"], components(spec["pre_tokenizer"], "pretokenizers")
-    for step in [*components(spec["normalizer"], "normalizers"), *splitters]:
+def _require_independent_words(description: Description, vocabulary: Mapping[str, int]) -> None:
+    if description.options["type"] != "Unigram":
+        raise ValueError("it is no unigram model")
+    for step in [*description.normalizers, *description.pre_tokenizers]:
         on_spaces = step.get("pattern") in _SPACE_PATTERNS and step.get("content", " ") in (" ", "▁")
         if step["type"] not in _LOCAL and not (on_spaces and not step.get("invert")):
             raise ValueError(f"its {step['type']} step may reach across words")
-    if model["type"] == "Unigram":  # whose ties could otherwise fall by the score of what came before
-        if not any(step["type"] == "WhitespaceSplit" or step.get("split") for step in splitters):
-            raise ValueError("it does not split words")
-    elif model["type"] != "BPE" or any(map(model.get, _BPE_OPTIONS)):
-        raise ValueError("it is no plain BPE or unigram model")
-    elif "▁" not in model["vocab"] or not model.get("byte_fallback"):
-        raise ValueError("unknown characters may run together across words")
-    added = [token["content"] + " " for token in spec["added_tokens"]]  # what follows one is a new start
-    vocabulary = model["vocab"] if model["type"] == "BPE" else [token for token, _ in model["vocab"]]
+    if not any(step["type"] == "WhitespaceSplit" or step.get("split") for step in description.pre_tokenizers):
+        raise ValueError("it does not split words")  # so ties could fall by the score of what came before
+    added = [token["content"] + " " for token in description.added]  # what follows one is a new start
     if _ACROSS.search("\n".join([*vocabulary, *added])):
         raise ValueError("some token reaches across words")

@@ -56,5 +56,4 @@ def block_examples(
         extras=[attached.extras for attached in examples.attached] if options.extras else (),
         preferences=[attached.preference for attached in examples.attached] if options.preferences else (),
     )
-    tokenizers = {"fastokens": tokenized.by_fast, "tokenizers": len(rows) - tokenized.by_fast - tokenized.as_given}
-    return flat, report.build({row.number for row in kept}, tokenizers)
+    return flat, report.build({row.number for row in kept}, tokenized.encoded_by)
