@@ -67,7 +67,7 @@ class ShardMaker:
 
     def _block(self, block: Block) -> tuple[FlatExamples | None, Report]:
         report = ReportBuilder(block)
-        made = self._screened(self._conversations(block, report), report)
+        made = self._screened(self._conversations(block.read_whole(), report), report)
         rendered = list(self._groups(made, report) if self.examples.preferences else self._singles(made, report))
         if not rendered:
             return None, report.build(set(), {})

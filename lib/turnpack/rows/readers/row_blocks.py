@@ -6,7 +6,7 @@ import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import xxhash
 
@@ -34,6 +34,14 @@ class Records(Protocol):
         """Differs whenever the rows do."""
 
 
+@runtime_checkable
+class Columnar(Protocol):
+    """Records whose rows are much quicker to read all at once than one at a time."""
+
+    def converted(self) -> Records:
+        """The same rows, as Python objects where that can be done for all of them."""
+
+
 @dataclass(frozen=True)
 class Block:
     """Rows that follow each other in one file.
@@ -57,6 +65,12 @@ class Block:
         if type(row) is not dict and not isinstance(row, Mapping):
             raise wrong_type("The row", row, 'an object such as {"messages": [...]}')
         return row
+
+    def read_whole(self) -> "Block":
+        """The same block, for a caller that will ask for each of its rows once."""
+        return (
+            dataclasses.replace(self, records=self.records.converted()) if isinstance(self.records, Columnar) else self
+        )
 
     def origin(self, index: int) -> Origin:
         return Origin(self.first + index, self.file, None if self.lines is None else self.lines[index])

@@ -1,5 +1,6 @@
 import datetime
 import json
+import random
 
 import datasets
 import pandas as pd
@@ -9,6 +10,8 @@ import pytest
 
 from tests.rows.samples import QA, TOOL_ROWS, A, U
 from turnpack import DataError, Normalize
+from turnpack.rows.readers.file_types.arrow_tables import Table
+from turnpack.rows.readers.row_blocks import Block
 
 
 def parquet(rows, folder):
@@ -82,3 +85,38 @@ def test_a_cell_that_python_cannot_hold_spoils_its_own_row_only(read, tmp_path):
     error, row = read(tmp_path / "a.parquet")
     assert isinstance(error, DataError)
     assert row == {"day": None}
+
+
+def drawn_type(rng, depth):
+    """An Arrow type, and a function that draws a value of it. Values may be null at any depth."""
+    kind = rng.choice(["struct", "struct", "list", "large list", "pair", "map", "leaf"] if depth else ["leaf"])
+    if kind == "leaf":
+        type_, value = rng.choice([(pa.string(), "é"), (pa.int64(), 7), (pa.null(), None)])
+        return type_, lambda: rng.choice([value, value, None])
+    (first, one), (second, other) = drawn_type(rng, depth - 1), drawn_type(rng, depth - 1)
+    type_, draw = {
+        "struct": (pa.struct({"a": first, "b": second}), lambda: {"a": one(), "b": other()}),
+        "list": (pa.list_(first), lambda: [one() for _ in range(rng.randrange(3))]),
+        "large list": (pa.large_list(first), lambda: [one() for _ in range(rng.randrange(3))]),
+        "pair": (pa.list_(first, 2), lambda: [one(), one()]),
+        "map": (pa.map_(pa.string(), first), lambda: [("key", one())]),
+    }[kind]
+    return type_, lambda: draw() if rng.random() < 0.85 else None
+
+
+def test_a_block_read_whole_has_the_rows_that_are_read_one_at_a_time():
+    rng = random.Random(0)
+    for _ in range(300):
+        type_, draw = drawn_type(rng, 4)
+        chunks = [pa.array([draw() for _ in range(6)], type_) for _ in range(2)]
+        block = Block(Table(pa.table({"column": pa.chunked_array(chunks)}).slice(rng.randrange(8), 4)))
+        whole = block.read_whole()
+        assert not isinstance(whole.records, Table)
+        assert repr([whole.row(index) for index in range(4)]) == repr([block.row(index) for index in range(4)])
+
+
+def test_a_block_with_a_cell_that_python_cannot_hold_keeps_its_other_rows():
+    block = Block(Table(pa.table({"day": pa.array([2**30, None], pa.date32())}))).read_whole()
+    assert block.row(1) == {"day": None}
+    with pytest.raises(DataError, match="cannot convert"):
+        block.row(0)

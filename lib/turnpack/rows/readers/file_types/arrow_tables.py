@@ -1,7 +1,8 @@
 """Rows that are stored in Arrow: Parquet and Arrow files, `datasets` and DataFrames."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, TypeAlias
 
@@ -12,7 +13,7 @@ import xxhash
 
 from turnpack.errors import DataError
 from turnpack.rows.limits import parse_json
-from turnpack.rows.readers.row_blocks import BLOCK_ROWS, Block, object_blocks, with_progress
+from turnpack.rows.readers.row_blocks import BLOCK_ROWS, Block, Objects, Records, object_blocks, with_progress
 
 _Restore: TypeAlias = Callable[[Any], Any]
 
@@ -39,6 +40,15 @@ class Table:
     @functools.cached_property
     def _columns(self) -> dict[str, _Restore]:
         return _restorers(self.table.schema)
+
+    def converted(self) -> Records:
+        try:
+            rows = self.table.to_pylist()
+            for name in self._columns:
+                _restore_all(rows, name, self.table.column(name))
+        except (pa.ArrowException, ValueError, OverflowError, KeyError):
+            return self  # read one at a time, a bad cell spoils only its own row
+        return Objects(rows, self.nbytes)
 
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(_serialized(self.table))
@@ -177,6 +187,35 @@ def _restorer(kind: Any) -> _Restore | None:
     if pa.types.is_nested(kind) and hasattr(kind, "value_type") and (each := _restorer(kind.value_type)):
         return lambda cell: [None if item is None else each(item) for item in cell]
     return None
+
+
+def _restore_all(owners: Sequence[dict[str, Any]], name: str, array: Any) -> None:
+    """Does in place what `_restorer` does, to the cell `name` of each owner. `array` holds the same cells.
+
+    Arrow counts the nulls of each field, so the objects are visited only for the fields that have some.
+    """
+    if not (restore := _restorer(array.type)):
+        return
+    cells, inner = (
+        [owner[name] for owner in owners],
+        array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array,
+    )
+    while True:
+        if inner.null_count:
+            cells, inner = [cell for cell in cells if cell is not None], inner.drop_null()
+        if not (pa.types.is_list(inner.type) or pa.types.is_large_list(inner.type)):
+            break
+        cells, inner = list(itertools.chain.from_iterable(cells)), inner.flatten()
+    if not isinstance(inner.type, pa.StructType):
+        for owner in owners:
+            owner[name] = None if owner[name] is None else restore(owner[name])
+        return
+    for field, values in zip(inner.type, inner.flatten(), strict=True):
+        _restore_all(cells, field.name, values)
+        if values.null_count and not pa.types.is_null(field.type):
+            for cell in cells:
+                if cell[field.name] is None:
+                    del cell[field.name]
 
 
 def _json_cell(text: str) -> Any:
