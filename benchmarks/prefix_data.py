@@ -1,18 +1,11 @@
-"""Agent traces, preference pairs and rollouts, put together from GSM8K and Glaive's tool chats."""
+"""Agent traces, preference pairs and rollouts, put together from tool chats and from solved problems."""
 
 import itertools
 
-import turnpack
 
-
-def conversations(path):
-    rows = turnpack.source(path).map(turnpack.Normalize())
-    return [rows[index] for index in range(len(rows))]
-
-
-def problems(gsm8k):
-    """Each question with its solution."""
-    return [(row["question"], row["answer"]) for row in turnpack.source(gsm8k)]
+def problems(plain):
+    """The last question of each plain chat, with its answer."""
+    return [tuple(message["content"] for message in row["messages"][-2:]) for row in plain]
 
 
 def traces(tool_chats, solved, count, chats_each, tools=20):
