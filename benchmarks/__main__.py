@@ -24,9 +24,16 @@ PARTS = [
     "scale",
     "cleaning",
     "growth",
+    "prefixes",
+    "epochs",
     "peers",
 ]
 LIBRARIES = ["numpy", "transformers", "tokenizers", "gigatoken", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
+
+
+def _prefixes():
+    """It loads torch and transformers' models, which the other parts should not have in their process."""
+    return importlib.import_module("benchmarks.prefixes")
 
 
 def main():
@@ -56,6 +63,8 @@ def main():
         }
         if args.data == [data.SAMPLE]:
             print("These chats are made from a few short ones. For figures that carry over, give real files as DATA=.")
+        with_tools = [row for rows in loaded.values() for row in rows if row.get("tools")] or by_kind["tools"]
+        repeating = args.tokenizers[0], with_tools, by_kind["plain"]
         parts = {
             "production": lambda: production.run(args.tokenizers, kinds, folder, args.repeats),
             "startup": lambda: overheads.startup(args.tokenizers, folder, args.repeats),
@@ -68,6 +77,8 @@ def main():
             "cleaning": lambda: cleaning.run(by_kind["plain"], args.tokenizers[0], folder, args.sizes),
             # It forks, which would hang here, after the tokenizers have started their threads.
             "growth": lambda: subprocess.run([sys.executable, "-m", "benchmarks.growth"], check=True),
+            "prefixes": lambda: _prefixes().rows_saved(*repeating),
+            "epochs": lambda: _prefixes().epoch_times(*repeating, args.repeats),
             "peers": lambda: peers.run(files, args.repeats, args.chart),  # last, as it patches the process for Megatron
         }
         for name in sorted(args.only, key=PARTS.index):

@@ -89,7 +89,7 @@ def _prepared(rows, chat, seq_len):
 
 
 def _epoch(model, convert, corpus, seq_len, share_prefixes):
-    """Plans, builds and trains on every row, and gives the mean loss. The learning rate is 0, so that can be compared."""
+    """Plans, builds and trains on every row, and gives the mean loss. A learning rate of 0 lets that be compared."""
     optimizer, total = torch.optim.AdamW(model.parameters(), lr=0.0), 0.0
     for batch in turnpack.batches(corpus, seq_len=seq_len, global_batch_size=1, share_prefixes=share_prefixes):
         batch |= {name: batch[name] % _VOCABULARY for name in ("tokens", "targets")}

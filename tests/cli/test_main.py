@@ -203,3 +203,11 @@ def test_files_that_are_left_out_are_named_once_and_the_report_is_not_repeated(t
     written(tmp_path, exchanges("a", "b")).rename(tmp_path / "web_dev.jsonl")
     done = CliRunner().invoke(main, ["stats", str(tmp_path), *MODEL, "--seq-len", "64"])
     assert [done.output.count(text) for text in ("'web_dev.jsonl' is left out", "--split", "rows read")] == [1, 1, 1]
+
+
+def test_export_refuses_a_recipe_that_shares_prefixes(tmp_path):
+    recipe = {"chat": {"model": MODEL[1]}, "sources": {"chat": {"data": str(CHATS)}}}
+    recipe["batches"] = {"seq_len": 256, "global_batch_size": 1, "share_prefixes": True}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    said = run("export", tmp_path / "recipe.yaml", "--seq-len", 256, "--out", tmp_path / "a.parquet", code=1)
+    assert "packed Parquet has no place for trees" in said

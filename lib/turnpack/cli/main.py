@@ -214,6 +214,11 @@ def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> Non
     """Write Megatron-Bridge's packed Parquet. DATA may be a prepared folder."""
     given = take_input(options, ("seq_len", "out", "pad_seq_to_mult"))
     if not isinstance(given, Rows | Prepared):
+        if given.batching.get("share_prefixes"):
+            raise ValueError(
+                "The recipe sets share_prefixes, but packed Parquet has no place for trees, and Megatron has no mask "
+                "for them. Train with transformers, PyTorch or JAX, or take the option out."
+            )
         raise click.UsageError("A recipe is not exported: give it to a Megatron provider, which keeps its blend.")
     from turnpack.corpus import export
 
