@@ -18,6 +18,7 @@ from turnpack.rows.readers.open_rows import open_rows
 from turnpack.values import Origin
 
 CONTAMINATED = "contaminated"
+_AT_ONCE = 128  # conversations, few enough for their letters to stay in the processor's cache
 Row = TypeVar("Row", bound=Mapping[str, Any])
 
 
@@ -86,11 +87,12 @@ class Decontaminate:
 
     def matches(self, conversations: Sequence[Mapping[str, Any]]) -> dict[int, str]:
         """By its index, what each contaminated conversation shares, and with which item. Many at once are quicker."""
-        found = self._phrases.search([conversation_texts(conversation) for conversation in conversations])
-        return {
-            index: f"It shares {match.words!r:.300} with the evaluation set ({self._origins[match.text]})."
-            for index, match in sorted(found.items())
-        }
+        found = {}
+        for start in range(0, len(conversations), _AT_ONCE):
+            texts = [conversation_texts(conversation) for conversation in conversations[start : start + _AT_ONCE]]
+            for index, (words, text) in sorted(self._phrases.search(texts).items()):
+                found[start + index] = f"It shares {words!r:.300} with the evaluation set ({self._origins[text]})."
+        return found
 
 
 def _rows(data: Any, maker: Any, columns: Any, **reading: Any) -> Iterator[tuple[Mapping[str, Any], Origin]]:
