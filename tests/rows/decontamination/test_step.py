@@ -1,11 +1,12 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 
 from tests.support.masks import exchanges
 from tests.support.tokenizers import stock
-from turnpack import DataError, Decontaminate, Normalize, prepare, source
+from turnpack import DataError, Decontaminate, Normalize, encode, prepare, source
 
 CHAT = stock("smollm2")
 ITEM = "A farmer sells twelve brown eggs at the market and keeps the other five for her own breakfast"
@@ -105,6 +106,22 @@ def test_fields_choose_the_columns_and_a_wrong_one_is_refused():
     assert (dropped(clean, ITEM), dropped(clean, "So who wrote Emma")) == (False, True)
     with pytest.raises(DataError, match=r"\['question'\].*\['instruction', 'q'\]"):
         Decontaminate(rows, fields=["question"])
+
+
+def test_texts_may_come_in_any_container_and_a_table_may_lack_its_header(tmp_path):
+    (tmp_path / "test.json").write_text(json.dumps([ITEM]))
+    (tmp_path / "test.csv").write_text(f"{ITEM},B\nWho wrote Emma?,C\n")
+    for data in {ITEM}, iter([ITEM]), np.array([ITEM]), [ITEM, "km/h"], tmp_path / "test.json", tmp_path / "test.csv":
+        assert dropped(Decontaminate(data), ITEM)
+
+
+def test_a_pair_is_dropped_whole_and_token_rows_are_decoded():
+    pairs = [{"prompt": "q", "chosen": "a", "rejected": text} for text in ("b", ITEM)]
+    ids = [encode(exchanges(text, "a"), CHAT).tokens.tolist() for text in ("b", "Who wrote Emma")]
+    rollouts = [{"prompt_ids": own[:-3], "completion_ids": own[-3:]} for own in ids]
+    for rows, options in (pairs, {"preferences": True}), (rollouts, {}):
+        corpus = prepare(rows, CHAT, steps=[CLEAN], **options)
+        assert ({example.origin.row for example in corpus}, corpus.report.dropped["contaminated"].rows) == ({0}, (1,))
 
 
 def test_a_set_without_words_and_a_mistyped_path_are_refused(tmp_path):

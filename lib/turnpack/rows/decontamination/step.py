@@ -30,7 +30,7 @@ class Decontaminate:
     `prepare`'s steps it counts its rows as `"contaminated"`, and needs no `version`.
 
     Args:
-        data: The evaluation set: a list of texts, or what `source` takes, with rows of any shape. It is read at
+        data: The evaluation set: texts, or what `source` takes, with rows of any shape. It is read at
             once. `source` describes `split`, `config`, `revision`, `maker`, `columns` and `encoding`.
         n: How many words in a row make a match.
         fields: The columns to compare with, each of which also counts whole where it is shorter than `n` words.
@@ -65,7 +65,7 @@ class Decontaminate:
         require_count("n", n)
         fields = [fields] if isinstance(fields, str) else fields
         if isinstance(data, list | tuple) and all(isinstance(text, str) for text in data) and are_texts(data):
-            data, fields = [{"text": text} for text in data], None
+            data = [{"text": text} for text in data]
         rows = _rows(data, maker, columns, split=split, config=config, revision=revision, encoding=encoding)
         origins = _items(rows, fields)
         phrases = phrases_of([text for text, _ in origins], [is_question for _, is_question in origins], int(n))
@@ -100,7 +100,8 @@ def _rows(data: Any, maker: Any, columns: Any, **reading: Any) -> Iterator[tuple
     for block in open_rows(data, maker=maker, columns=columns, **reading).blocks():
         for index in range(len(block)):
             try:
-                row = reshape(block.row(index))
+                record = block.records[index]
+                row = {"text": record} if isinstance(record, str) else reshape(block.row(index))
             except DataError as error:
                 raise error.at(block.origin(index)) from error.__cause__
             if row is not None:

@@ -15,6 +15,7 @@ _QUESTIONS = ("question", "problem", "query", "user", "input", "inputs", "prompt
 _LISTS_OF_TURNS = ("user", "turns")  # a later turn, such as "Tell me more", is no item of its own
 _SHARED = frozenset({"system", "system_prompt", "tools", "functions"})  # the same in items that have nothing in common
 _NO_TEXT = frozenset({"role", "from", "type", "id", "tool_call_id", "image", "images", "image_url", "audio", "video"})
+_SPACES_OF_A_SENTENCE = 4
 _TRAINED = ("messages", "prompt", "completion", "text", "chosen", "rejected")
 
 
@@ -38,13 +39,15 @@ def item_texts(row: Mapping[str, Any], fields: Collection[str] | None) -> list[t
         # ARC and others nest the choices in the question, beside its stem.
         questions = [text for keys, text in asked if "choices" not in keys][: 1 if key in _LISTS_OF_TURNS else None]
     chosen = set(questions)
-    return [(text, text in chosen) for _, text in found]
+    # A table without a header has its first item for the names of its columns.
+    sentences = [(name, True) for name in row if isinstance(name, str) and name.count(" ") >= _SPACES_OF_A_SENTENCE]
+    return [(text, text in chosen) for _, text in found] + sentences
 
 
 def conversation_texts(conversation: Mapping[str, Any]) -> list[str]:
     """All that the messages say, with reasoning and calls' arguments. The row's other columns are never trained."""
     if holds_ids(conversation) and has_ids(conversation):
-        raise ValueError("Decontaminate compares words, and token rows have none. Decontaminate their text before.")
+        raise ValueError("Decontaminate compares words, and token rows have none. Use it in prepare(), which decodes.")
     texts: list[str] = []
     for value in [conversation[key] for key in _TRAINED if key in conversation] or [conversation]:
         for message in value if type(value) is list else (value,):
