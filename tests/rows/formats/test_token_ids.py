@@ -135,4 +135,4 @@ def test_rollouts_of_one_prompt_stay_on_one_side_of_a_split():
 
 def test_ids_cannot_pass_for_decontaminated():
     with pytest.raises(ValueError, match="token rows have none"):
-        prepare([ROLLOUT], chat(), steps=[Decontaminate(["Who wrote Emma?"])])
+        Decontaminate(["Who wrote Emma?"])(Normalize()(ROLLOUT))

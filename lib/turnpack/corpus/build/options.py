@@ -25,17 +25,11 @@ def extra_names(extras: str | Collection[str] | None) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class RowOptions:
-    """How a row becomes conversations.
-
-    Attributes:
-        steps: The user's functions, which see one conversation at a time.
-        screens: The `Decontaminate` steps that come last, which search a whole block at once.
-    """
+    """How a row becomes conversations."""
 
     reshape: Reshape
     normalize: Normalize
     steps: tuple[Step, ...]
-    screens: tuple[Decontaminate, ...]
     on_error: OnError
 
     def __post_init__(self) -> None:
@@ -44,15 +38,20 @@ class RowOptions:
             raise TypeError("steps must be a list of functions, each from a Conversation to one, several or none.")
 
     @property
+    def has_own_steps(self) -> bool:
+        """Whether any step is the user's own function."""
+        return not all(isinstance(step, Decontaminate) for step in self.steps)
+
+    @property
     def has_functions(self) -> bool:
         """Whether the user's own code takes part, which turnpack cannot compare between calls."""
-        return bool(self.steps) or callable(self.reshape.maker)
+        return self.has_own_steps or callable(self.reshape.maker)
 
     def reuse_key(self) -> list[Any]:
         """All that can be known of these options, to decide whether stored shards can be used again."""
         maker = self.reshape.maker
         functions: list[Any] = [maker if isinstance(maker, str) else maker is not None, len(self.steps)]
-        functions += [step.fingerprint for step in (*self.steps, *self.screens) if isinstance(step, Decontaminate)]
+        functions += [(n, step.fingerprint) for n, step in enumerate(self.steps) if isinstance(step, Decontaminate)]
         normalize = dataclasses.asdict(self.normalize)
         if normalize["media_folder"]:
             normalize["media_folder"] = os.path.abspath(os.path.expanduser(normalize["media_folder"]))

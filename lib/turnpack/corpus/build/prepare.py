@@ -18,7 +18,7 @@ from turnpack.corpus.build.folder import prepare_folder
 from turnpack.corpus.build.options import ExampleOptions, RowOptions, extra_names
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.stateful import StateChecked
-from turnpack.corpus.build.steps import Step, parted
+from turnpack.corpus.build.steps import Step
 from turnpack.corpus.build.workers import Workers, as_workers, shards_of
 from turnpack.corpus.corpus import Corpus, finished_corpus
 from turnpack.corpus.report import bounded, combined
@@ -90,8 +90,7 @@ def prepare(
     """
     max_len = int(max_len) if isinstance(max_len, np.integer) else max_len
     normalize = Normalize(roles=roles, media_folder=media_folder, allow_urls=allow_urls, allow_any_path=allow_any_path)
-    own_steps, screens = parted((steps,) if callable(steps) else steps)
-    rows = RowOptions(Reshape(maker, columns), normalize, own_steps, screens, on_error)
+    rows = RowOptions(Reshape(maker, columns), normalize, (steps,) if callable(steps) else tuple(steps), on_error)
     run = as_workers(workers)
     examples = ExampleOptions(train_on, history, max_len, overlong, preferences, extra_names(extras))
     shard_maker = ShardMaker(chat, rows if run is map else _state_checked(rows), examples)

@@ -1,11 +1,14 @@
 """The chunked path: blocks of rows to a shard and its report, with one tokenizer call a block."""
 
+import collections
 import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.chat.history import render_history
@@ -18,21 +21,22 @@ from turnpack.corpus.build.groups import groups_of, render_group
 from turnpack.corpus.build.options import ExampleOptions, RowOptions
 from turnpack.corpus.build.report_builder import ReportBuilder
 from turnpack.corpus.build.row_keys import RowKeys, row_keys
-from turnpack.corpus.build.steps import apply_steps
+from turnpack.corpus.build.steps import Step, apply_steps
 from turnpack.corpus.report import KINDS_IN_A_SHARD, Report, bounded, combined
 from turnpack.corpus.shard import FlatExamples, Shard, fingerprint_of, make_shard
 from turnpack.errors import DataError, RowError
 from turnpack.fields import Preference
 from turnpack.notes import Note
 from turnpack.rows.columns.extras import extras_in, without_extras
-from turnpack.rows.decontamination.step import CONTAMINATED
+from turnpack.rows.decontamination.step import CONTAMINATED, Decontaminate
+from turnpack.rows.formats.token_ids import IDS, has_ids, holds_ids
 from turnpack.rows.normalize import Normalized, normalizer_of, other_columns, renormalize
 from turnpack.rows.pairs import NOTHING_TO_COMPARE
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.rows.readers.row_blocks import Block
 
 _SPLIT = Note("split where the template rewrites history")
-_NEVER_RAISED = (DROPPED_BY_USER, CONTAMINATED, NOTHING_TO_COMPARE)
+_NEVER_RAISED = (DROPPED_BY_USER, NOTHING_TO_COMPARE)
 
 _Made: TypeAlias = tuple[int, RowKeys, Any, Preference | None]
 """A row's index in its block, its keys, a conversation that it gives, and which side of the row that is."""
@@ -67,7 +71,9 @@ class ShardMaker:
 
     def _block(self, block: Block) -> tuple[FlatExamples | None, Report]:
         report = ReportBuilder(block)
-        made = self._screened(self._conversations(block.read_whole(), report), report)
+        made: Iterable[_Made] = self._conversations(block.read_whole(), report)
+        for searches, steps in itertools.groupby(self.rows.steps, lambda step: isinstance(step, Decontaminate)):
+            made = (self._decontaminated if searches else self._stepped)(made, tuple(steps), report)
         rendered = list(self._groups(made, report) if self.examples.preferences else self._singles(made, report))
         if not rendered:
             return None, report.build(set(), {})
@@ -75,7 +81,7 @@ class ShardMaker:
         return block_examples(tokenize(self.chat, renderings), rows, self.examples, self.rows.on_error, report)
 
     def _conversations(self, block: Block, report: ReportBuilder) -> Iterator[_Made]:
-        normalizer = normalizer_of(self.rows.normalize)
+        normalizer, may_mend = normalizer_of(self.rows.normalize), self.rows.has_own_steps
         for index in range(len(block)):
             try:
                 row = self.rows.reshape(block.row(index))
@@ -90,33 +96,40 @@ class ShardMaker:
                 keys = row_keys(read[0][0].conversation)  # all of a row gets the same, so `split` keeps it together
                 for (normal, notes), side in read:
                     for note in notes:
-                        if not (note.lasting and self.rows.steps):  # a step may mend it, and else it is found again
+                        if not (note.lasting and may_mend):  # a step may mend it, and else it is found again
                             report.note(note, index)
-                    whole = {**normal, **extras} if extras else normal
-                    for conversation in self._stepped(whole, index, report) if self.rows.steps else (whole,):
-                        yield index, keys, conversation, side
+                    yield index, keys, {**normal, **extras} if extras else normal, side
             except RowError as error:
                 self._fail(error, index, report)
 
-    def _screened(self, made: Iterable[_Made], report: ReportBuilder) -> Iterable[_Made]:
-        for screen in self.rows.screens:
-            made = list(made)
-            found = screen.matches([conversation for _, _, conversation, _ in made])
-            for number, text in found.items():
-                report.fault(DataError(text, reason=CONTAMINATED), made[number][0])
-            made = [one for number, one in enumerate(made) if number not in found]
-        return made
+    def _stepped(self, given: Iterable[_Made], steps: Sequence[Step], report: ReportBuilder) -> Iterator[_Made]:
+        for index, keys, conversation, side in given:
+            try:
+                for made in apply_steps(steps, conversation, report.block.origin(index)):
+                    rest, extras = without_extras(made, self.examples.extras)
+                    normal, notes = renormalize(rest)
+                    for note in notes:
+                        report.note(note, index)
+                    yield index, keys, {**normal, **extras}, side
+            except RowError as error:  # a tree's other paths go on
+                self._fail(error, index, report)
 
-    def _stepped(self, conversation: Any, index: int, report: ReportBuilder) -> Iterator[Any]:
-        try:
-            for made in apply_steps(self.rows.steps, conversation, report.block.origin(index)):
-                rest, extras = without_extras(made, self.examples.extras)
-                normal, notes = renormalize(rest)
-                for note in notes:
-                    report.note(note, index)
-                yield {**normal, **extras}
-        except RowError as error:  # a tree's other paths go on
-            self._fail(error, index, report)
+    def _decontaminated(self, given: Iterable[_Made], steps: Sequence[Any], report: ReportBuilder) -> Iterator[_Made]:
+        """These steps search the whole block at once, which is several times quicker than row by row."""
+        made = list(given)
+        conversations = [self._in_words(conversation) for _, _, conversation, _ in made]
+        found = collections.ChainMap(*(step.matches(conversations) for step in steps))
+        for number in sorted(found):
+            report.fault(DataError(found[number], reason=CONTAMINATED), made[number][0])
+        return iter([one for number, one in enumerate(made) if number not in found] if found else made)
+
+    def _in_words(self, conversation: Any) -> Any:
+        """A token row as its text. Ids that the vocabulary lacks are refused when it is rendered."""
+        if not (holds_ids(conversation) and has_ids(conversation)):
+            return conversation
+        tokens = np.concatenate([conversation[name] for name in IDS if isinstance(conversation.get(name), np.ndarray)])
+        known = (tokens >= 0) & (tokens < internals_of(self.chat).encoder.description.vocabulary_size)
+        return {"text": self.chat.tokenizer.decode(tokens[known].tolist())}
 
     def _singles(self, made: Iterable[_Made], report: ReportBuilder) -> Iterator[tuple[SourceRow, Rendered]]:
         for index, keys, conversation, _ in made:

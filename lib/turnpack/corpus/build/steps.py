@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from turnpack.errors import DataError
-from turnpack.rows.decontamination.step import CONTAMINATED, Decontaminate
 from turnpack.rows.deep_copy import copied
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.values import Origin, stopped_early
@@ -16,9 +15,6 @@ def apply_steps(steps: Sequence[Step], conversation: Any, origin: Origin) -> lis
     """What the steps make of one conversation. Raises `DataError` if that is nothing."""
     conversations = [copied(conversation)]  # its other columns are still the source's own objects
     for step in steps:
-        if isinstance(step, Decontaminate):
-            conversations = _clean(step, conversations)
-            continue
         try:
             conversations = [made for given in conversations for made in _several(step(given))]
         except StopIteration as error:
@@ -31,15 +27,6 @@ def apply_steps(steps: Sequence[Step], conversation: Any, origin: Origin) -> lis
     return conversations
 
 
-def parted(steps: Sequence[Step]) -> tuple[tuple[Step, ...], tuple[Decontaminate, ...]]:
-    """The steps that go row by row, and the `Decontaminate`s after them, which search a whole block at once."""
-    own = list(steps)
-    last: list[Decontaminate] = []
-    while own and isinstance(own[-1], Decontaminate):
-        last.insert(0, own.pop())  # type: ignore[arg-type]
-    return tuple(own), tuple(last)
-
-
 def name_of(function: object) -> str:
     return getattr(function, "__name__", None) or repr(function)
 
@@ -48,13 +35,6 @@ def settled(made: Any) -> Any:
     """A copy of what a function gave. Each of several is copied as it comes, as the next may be the same dict."""
     several = isinstance(made, Iterable) and not isinstance(made, Mapping | str)
     return [copied(item) for item in made] if several else copied(made)
-
-
-def _clean(step: Decontaminate, conversations: list[Any]) -> list[Any]:
-    found = step.matches(conversations)
-    if found and len(found) == len(conversations):
-        raise DataError(found[0], reason=CONTAMINATED)
-    return [conversation for number, conversation in enumerate(conversations) if number not in found]
 
 
 def _several(made: Any) -> list[Any]:
