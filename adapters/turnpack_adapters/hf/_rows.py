@@ -6,6 +6,7 @@ from typing import Any
 
 import turnpack
 from turnpack.batching.collate import lay_out
+from turnpack.batching.labels import groups_refused
 from turnpack.values import Example, ExampleArrays
 from turnpack_adapters.hf._inputs import to_hf
 
@@ -29,17 +30,20 @@ class PackedRows:
     """
 
     def __init__(self, examples: Iterable[Example], *, seq_len: int, max_segments: int | None = None) -> None:
-        self._run = turnpack.batches(
-            examples, seq_len=seq_len, global_batch_size=1, shuffle=False, max_segments=max_segments
-        )
-
-    def __len__(self) -> int:
-        return len(self._run)
-
-    def __getitem__(self, index: int) -> _Row:
         from turnpack.batching.dataset import loader_of  # brings in Grain, which `to_hf` does not need
 
-        loader = loader_of(self._run)
+        run = turnpack.batches(examples, seq_len=seq_len, global_batch_size=1, shuffle=False, max_segments=max_segments)
+        self._loader = loader_of(run)
+        if self._loader.table.fields.grouped:
+            raise groups_refused("the Trainer")
+        if len(self._loader.plan.phases) > 1:
+            raise ValueError("The Trainer shuffles these rows, which would undo the phases. Use with_packing.")
+
+    def __len__(self) -> int:
+        return self._loader.steps
+
+    def __getitem__(self, index: int) -> _Row:
+        loader = self._loader
         examples = [example for example in loader.table.read(loader.rows(index)[0]) if example is not None]
         return _Row(examples, loader.schedule.seq_len, loader.pad_id)
 

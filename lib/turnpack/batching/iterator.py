@@ -15,7 +15,7 @@ from turnpack.errors import require_count
 from turnpack.values import Batch
 
 STATE_VERSION = 1
-_UNLESS_OFF = {"share_prefixes": False}  # settings that a state names only when they are on
+_UNLESS_OFF = {"share_prefixes": False, "dense_cost": None}  # settings that a state names only when they are on
 _AHEAD = 2  # batches for each worker
 
 

@@ -1,9 +1,11 @@
 """A Batch's loss weights, for trainers that know only trained and untrained."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
-from turnpack.values import Batch, Ints
+from turnpack.values import Batch, Example, Ints
 
 IGNORED = -100
 
@@ -20,6 +22,19 @@ def trained(batch: Batch, trainer: str) -> NDArray[np.bool_]:
             "by `loss_weights` yourself."
         )
     return weights == 1
+
+
+def require_no_groups(examples: Sequence[Example], consumer: str) -> None:
+    if len(examples) and examples[0].preference is not None:
+        raise groups_refused(consumer)
+
+
+def groups_refused(consumer: str) -> ValueError:
+    """The error of a trainer that knows only the loss on the next token."""
+    return ValueError(
+        f"These examples are preference groups, and {consumer} would train on the rejected answers as on the chosen "
+        "ones. Use batches() with a preference loss, or prepare the chosen answers as plain chats."
+    )
 
 
 def unshifted_labels(batch: Batch, trainer: str) -> Ints:

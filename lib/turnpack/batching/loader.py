@@ -86,10 +86,8 @@ class Loader:
 
     def rows(self, step: int) -> list[list[int]]:
         """The examples in each of this rank's rows."""
-        samples, each = (
-            self.samples(step, range(self.schedule.rank * self.share, (self.schedule.rank + 1) * self.share)),
-            self.schedule.samples_per_row,
-        )
+        first, each = self.schedule.rank * self.share, self.schedule.samples_per_row
+        samples = self.samples(step, range(first, first + self.share))
         return [list(itertools.chain(*samples[row * each : (row + 1) * each])) for row in self.own_rows]
 
     def batch(self, rows: Sequence[Sequence[int]]) -> Batch:
@@ -125,22 +123,20 @@ class Loader:
         """All that a state saved at this position belongs to. Phases that have not begun are no part of that."""
         schedule, mixture = self.schedule, self.table.mixture
         begun = mixture.phases[: self.plan.begun(position)] if mixture else ()
-        counts = {name: getattr(schedule, name) for name in ("seed", "seq_len", "global_batch_size", "align")}
         by_grain = schedule.shuffle and schedule.packing != "balanced"
         order = [shuffled(place, self.plan.phases[0].count, schedule.seed) for place in range(4 * by_grain)]
-        balance = {"dense_cost": float(schedule.dense_cost)} if schedule.packing == "balanced" else {}
-        return (
-            counts
-            | balance
-            | ({"share_prefixes": True} if schedule.share_prefixes else {})
-            | {
-                "fingerprint": " ".join(phase.fingerprint for phase in begun) or self.table.fingerprint,
-                "packing": schedule.packing,
-                "shuffle": bool(schedule.shuffle),
-                "max_segments": (schedule.max_segments or 0) if schedule.is_packed else 0,
-                "order": " ".join(map(str, order)),
-            }
-        )
+        identity = {name: getattr(schedule, name) for name in ("seed", "seq_len", "global_batch_size", "align")} | {
+            "fingerprint": " ".join(phase.fingerprint for phase in begun) or self.table.fingerprint,
+            "packing": schedule.packing,
+            "shuffle": bool(schedule.shuffle),
+            "max_segments": (schedule.max_segments or 0) if schedule.is_packed else 0,
+            "order": " ".join(map(str, order)),
+        }
+        if schedule.packing == "balanced":
+            identity["dense_cost"] = float(schedule.dense_cost)
+        if schedule.share_prefixes:
+            identity["share_prefixes"] = True
+        return identity
 
     def _at(self, places: range) -> list[Sample]:
         inside = range(max(places.start, self.start), min(places.stop, self.end or places.stop))

@@ -26,5 +26,8 @@ class PackedData(TrainerCallback, ExportableState):
                     "earlier data, seq_len, seed and total batch size, or set ignore_data_skip=True to begin an epoch "
                     "of this data."
                 ) from None
-        self.data = dataset.state()
-        state.stateful_callbacks[name] = self.state()
+        self.on_step_end(args, state, control, train_dataloader=train_dataloader)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
+        self.data = train_dataloader.dataset.state(state.global_step)
+        state.stateful_callbacks[type(self).__name__] = self.state()

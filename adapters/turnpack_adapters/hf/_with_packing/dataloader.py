@@ -10,6 +10,7 @@ import torch
 
 import turnpack
 from turnpack import Batch, Example
+from turnpack.batching.dataset import in_micro_batches, loader_of
 
 _EPOCH_STRIDE = 2**32  # between the seeds of a run's epochs, so that no other run's seed meets them
 
@@ -22,14 +23,14 @@ class PackedDataset:
     however it is cut into ranks and accumulation steps.
 
     Attributes:
+        layout: The arguments of `batches` that decide the packs, such as `seq_len`.
         rows: Packs in one rank's micro-batch.
         accumulation: Micro-batches in a step.
         drop_last: Whether to drop an epoch's last step if it is incomplete.
     """
 
     examples: Sequence[Example]
-    seq_len: int
-    share_prefixes: bool
+    layout: Mapping[str, Any]
     rows: int
     rank: int
     world_size: int
@@ -40,25 +41,28 @@ class PackedDataset:
 
     def __len__(self) -> int:
         """The packs of an epoch, which the Trainer reports as its samples."""
-        return self._packs
+        return loader_of(self._steps).plan.per_epoch
 
     def __getitem__(self, place: tuple[int, int]) -> Batch:
         epoch, index = place
         if epoch not in self._current:
             self._current.clear()
-            self._current[epoch] = self._batches(self.rows * self.world_size, epoch, self.rank, self.world_size)
+            self._current[epoch] = self._micro_batches(epoch)
         return self._current[epoch][index]
 
     @property
     def micro_batches(self) -> int:
         """The number of micro-batches that each rank gets in an epoch."""
-        if self.drop_last:
+        if self.drop_last or self._balanced:  # a balanced step has its empty rows anywhere
             return len(self._steps) * self.accumulation
-        return -(-self._packs // (self.rows * self.world_size))
+        return -(-len(self) // (self.rows * self.world_size))
 
-    def state(self) -> dict[str, Any]:
-        """Returns what a checkpoint must agree with in order to be resumed."""
-        return {"version": 1, "drop_last": self.drop_last, "batches": self._steps.iterate().get_state()}
+    def state(self, step: int) -> dict[str, Any]:
+        """Returns what a checkpoint of this step must agree with. That leaves out phases that have not begun."""
+        loader = loader_of(self._steps)
+        position = loader.position(step) if step < loader.steps else loader.plan.per_epoch + 1
+        batches = self._steps.iterate().get_state() | loader.identity(position) | {"position": position}
+        return {"version": 1, "drop_last": self.drop_last, "batches": batches}
 
     def require_same(self, saved: Mapping[str, Any]) -> None:
         if saved["version"] != 1:
@@ -71,21 +75,25 @@ class PackedDataset:
     def _current(self) -> "dict[int, turnpack.Batches]":
         return {}
 
-    @functools.cached_property
-    def _packs(self) -> int:
-        return len(self._batches(1))
+    @property
+    def _balanced(self) -> bool:
+        return self.layout.get("packing") == "balanced"
 
     @functools.cached_property
     def _steps(self) -> "turnpack.Batches":
-        return self._batches(self.rows * self.world_size * self.accumulation, drop_remainder=self.drop_last)
+        """The first epoch in whole steps."""
+        return self._batches(self.rows * self.world_size * self.accumulation, 0, drop_remainder=self.drop_last)
 
-    def _batches(
-        self, size: int, epoch: int = 0, rank: int = 0, world_size: int = 1, **more: Any
-    ) -> "turnpack.Batches":
-        order: dict[str, Any] = {"seed": self.seed + epoch * _EPOCH_STRIDE, "shuffle": self.shuffle, **more}
-        rows: dict[str, Any] = {"seq_len": self.seq_len, "share_prefixes": self.share_prefixes}
+    def _micro_batches(self, epoch: int) -> "turnpack.Batches":
+        size, place = self.rows * self.world_size, {"rank": self.rank, "world_size": self.world_size}
+        if self._balanced:
+            return in_micro_batches(self._batches(size * self.accumulation, epoch, **place), self.rows)
+        return self._batches(size, epoch, **place)
+
+    def _batches(self, size: int, epoch: int, **more: Any) -> "turnpack.Batches":
+        seed = self.seed + epoch * _EPOCH_STRIDE
         return turnpack.batches(
-            self.examples, global_batch_size=size, rank=rank, world_size=world_size, **rows, **order
+            self.examples, global_batch_size=size, seed=seed, shuffle=self.shuffle, **self.layout, **more
         )
 
 

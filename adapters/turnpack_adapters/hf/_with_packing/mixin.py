@@ -5,7 +5,7 @@ import copy
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import datasets
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 import transformers
 
 import turnpack
-from turnpack.batching.labels import IGNORED, trained, unshifted_labels
-from turnpack.errors import require_count
+from turnpack.batching.labels import IGNORED, require_no_groups, trained, unshifted_labels
+from turnpack.batching.schedule import DENSE_COST, require_dense_cost
+from turnpack.errors import require_choice, require_count
 from turnpack.values import Batch
 from turnpack_adapters._tensors import tensor
 from turnpack_adapters.hf._for_model.convert import ExactInputs
@@ -31,8 +32,18 @@ class PackingMixin(transformers.Trainer):
 
     loss_is_scaled_for_ga = True
 
-    def __init__(self, *args: Any, seq_len: int, share_prefixes: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        seq_len: int,
+        packing: Literal["offline", "balanced"] = "offline",
+        dense_cost: float = DENSE_COST,
+        share_prefixes: bool = False,
+        **kwargs: Any,
+    ) -> None:
         require_count("seq_len", seq_len)
+        require_choice("packing", packing, ("offline", "balanced"))
+        require_dense_cost(dense_cost)
         named = dict(zip(_positional_names(type(self)), args, strict=False), **kwargs)
         for name in "data_collator", "formatting_func":
             if named.get(name) is not None:
@@ -48,7 +59,7 @@ class PackingMixin(transformers.Trainer):
             super().__init__(**named)
 
         self.train_dataset, self.eval_dataset, self.seq_len = train, held_out, seq_len
-        self.share_prefixes = share_prefixes
+        self.packing, self.dense_cost, self.share_prefixes = packing, dense_cost, share_prefixes
         self.model_accepts_loss_kwargs = True  # older Trainers' way to say `loss_is_scaled_for_ga`
         self._exact: tuple[torch.nn.Module, ExactInputs] | None = None
         self._eval_sums = torch.zeros(2, dtype=torch.float64)
@@ -62,6 +73,7 @@ class PackingMixin(transformers.Trainer):
         dataset = self._packed(
             self.train_dataset,
             self._train_batch_size,
+            self.packing,
             accumulation=args.gradient_accumulation_steps,
             seed=args.seed if args.data_seed is None else args.data_seed,
             shuffle=getattr(args, "train_sampling_strategy", None) != "sequential",
@@ -143,11 +155,10 @@ class PackingMixin(transformers.Trainer):
     def _data_parallel_size(self) -> int:
         return self.accelerator.num_processes // self.get_tp_size()
 
-    def _packed(self, examples: Any, rows: int, **options: Any) -> PackedDataset:
+    def _packed(self, examples: Any, rows: int, packing: str = "offline", **options: Any) -> PackedDataset:
         rank = self.accelerator.process_index // self.get_tp_size()
-        return PackedDataset(
-            examples, self.seq_len, self.share_prefixes, rows, rank, self._data_parallel_size, **options
-        )
+        layout = {name: getattr(self, name) for name in ("seq_len", "dense_cost", "share_prefixes")}
+        return PackedDataset(examples, layout | {"packing": packing}, rows, rank, self._data_parallel_size, **options)
 
     def _summed(self, values: torch.Tensor) -> torch.Tensor:
         """Sums the values over the data-parallel ranks."""
@@ -242,9 +253,11 @@ def _positional_names(trainer: type) -> Iterator[str]:
 def _checked(data: Any, name: str) -> Any:
     if isinstance(data, dict) and name == "eval_dataset":
         return {key: _checked(part, f"{name}[{key!r}]") for key, part in data.items()}
-    if data is None or isinstance(data, turnpack.Corpus):
+    if data is None:
         return data
-    if isinstance(data, list | tuple) and all(isinstance(example, turnpack.Example) for example in data):
+    is_list = isinstance(data, list | tuple) and all(isinstance(example, turnpack.Example) for example in data)
+    if is_list or isinstance(data, turnpack.Corpus):
+        require_no_groups(data, "with_packing")
         return data
     raise TypeError(
         f"{name} must be a Corpus or a list of Examples, but is a {type(data).__name__}. Make one with "

@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests.adapters.hf.with_packing.support import make, weighted, weights_of
-from tests.support.architectures import tiny
+from tests.adapters.hf.with_packing.support import make, one_step, weighted, weights_of
+from tests.adapters.samples import loss_one_by_one
+from tests.support.architectures import assert_same, outcome, tiny
+from turnpack import Example, batches, mix
+from turnpack.fields import Preference
+from turnpack_adapters.hf import PackedRows
+from turnpack_adapters.hf._with_packing.dataloader import PackedDataset
 
 
 def test_each_epoch_holds_each_example_once_in_a_new_order(tmp_path):
@@ -33,3 +38,43 @@ def test_a_resumed_run_equals_an_unbroken_one(base, tmp_path, step, workers):
     assert unbroken.train().global_step == 8
     resumed.train(str(tmp_path / "unbroken" / f"checkpoint-{step}"))
     assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+
+
+def test_under_balanced_packing_each_rank_accumulates_its_own_block_of_every_step():
+    layout = {"seq_len": 16, "packing": "balanced"}
+    for rank in range(2):
+        dataset = PackedDataset(weighted(), layout, 2, rank, 2, accumulation=2, seed=3, shuffle=True)
+        served = [row for index in range(dataset.micro_batches) for row in dataset[0, index]["tokens"].tolist()]
+        steps = batches(weighted(), **layout, global_batch_size=8, seed=3, rank=rank, world_size=2)
+        assert served == [row for step in steps for row in step["tokens"].tolist()]
+
+
+def test_a_balanced_step_has_the_loss_of_its_examples_alone_though_some_rows_are_empty(base, tmp_path):
+    model = tiny("llama")
+    expected = outcome(model, loss_one_by_one(model, weighted()))
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 12, "num_train_epochs": 1}
+    assert_same(one_step(make(base, tmp_path, model, more={"packing": "balanced"}, **sizes)), expected, 1e-3)
+
+
+def test_a_checkpoint_resumes_with_other_phases_only_if_they_have_not_begun(tmp_path):
+    def trainer(last):
+        phases = [{"weights": [1, 0], "size": 12}, {"weights": [0, 1], "size": last}]
+        train = mix({"a": weighted(12), "b": weighted(20, 1)}, phases=phases)
+        saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 4}
+        return make("Trainer", tmp_path / str(last), train=train, per_device_train_batch_size=3, **saving)
+
+    trainer(20).train()
+    unbroken, resumed = trainer(15), trainer(15)
+    unbroken.train()
+    resumed.train(str(tmp_path / "20" / "checkpoint-1"))
+    assert torch.equal(weights_of(resumed.model), weights_of(unbroken.model))
+    with pytest.raises(ValueError, match="the data's fingerprint"):
+        trainer(15).train(str(tmp_path / "20" / "checkpoint-4"))
+
+
+def test_preference_groups_are_refused_where_the_rejected_answer_would_be_trained(tmp_path):
+    labelled = [Example([1, 2], [0, 1], preference=Preference(False))]
+    with pytest.raises(ValueError, match="with_packing would train on the rejected"):
+        make("Trainer", tmp_path, train=labelled)
+    with pytest.raises(ValueError, match="the Trainer would train on the rejected"):
+        PackedRows(labelled, seq_len=4)
