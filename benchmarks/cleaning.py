@@ -4,9 +4,7 @@ import json
 import logging
 import pickle
 import random
-import resource
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -51,15 +49,18 @@ def _soiled(rows, items):
 
 
 def _measured(file, stored, out, *evaluation):
+    from benchmarks.scale import measured
+
     shutil.rmtree(out, ignore_errors=True)
-    command = [sys.executable, "-m", "benchmarks.cleaning", file, stored, out, *evaluation]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    printed, peak = measured("cleaning", file, stored, out, *evaluation)
+    return printed | {"peak": peak}
 
 
 def _job(file, stored, out, evaluation=None):
-    """Processor seconds, the rows dropped, and the peak resident size, which includes the pages of mapped shards."""
+    """Processor seconds, and the rows dropped."""
     logging.getLogger("turnpack").setLevel(logging.ERROR)
     prepare, chat = turnpack.prepare, pickle.loads(Path(stored).read_bytes())
+    prepare([{"text": "The tokenizer loads with its first row."}], chat)
     start = time.process_time()
     corpus = prepare(
         file, chat, max_len=2048, steps=[turnpack.Decontaminate(evaluation)] if evaluation else [], out=out
@@ -67,8 +68,7 @@ def _job(file, stored, out, evaluation=None):
     prepared = time.process_time()
     corpus = turnpack.deduplicate(corpus) if evaluation else corpus
     seconds = {"prepare": prepared - start, "deduplicate": time.process_time() - prepared}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return seconds | {reason: entry.count for reason, entry in corpus.report.dropped.items()} | {"peak": peak}
+    return seconds | {reason: entry.count for reason, entry in corpus.report.dropped.items()}
 
 
 if __name__ == "__main__":

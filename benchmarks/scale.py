@@ -25,9 +25,9 @@ def run(files, folder, sizes):
         data, seconds = write_jsonl(_varied(chats, size), Path(folder, "large.jsonl")), {}
         for workers in 1, 2:
             shutil.rmtree(out := Path(folder, "corpus"), ignore_errors=True)
-            made, memory = _measured("prepare", data, stored, out, workers)
+            made, memory = measured("scale", "prepare", data, stored, out, workers)
             seconds[workers] = made["seconds"]
-            served, _ = _measured("serve", out)
+            served, _ = measured("scale", "serve", out)
             rows.append([
                 f"{size:,}",
                 f"{made['tokens'] / 1e6:,.0f}",
@@ -50,9 +50,9 @@ def _varied(chats, count):
         yield [first | {"content": f"{number}. {first['content']}"}, *rest]
 
 
-def _measured(*arguments):
-    """What a job printed, and the most anonymous memory that any one of its processes held."""
-    job = psutil.Popen([sys.executable, "-m", "benchmarks.scale", *map(str, arguments)], stdout=subprocess.PIPE)
+def measured(module, *arguments):
+    """What a job of this benchmark printed, and the most anonymous memory that any one of its processes held."""
+    job = psutil.Popen([sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)], stdout=subprocess.PIPE)
     peak = 0
     while job.poll() is None:
         try:

@@ -69,9 +69,8 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
     parts = dict(zip(NAMES, (splits.data, splits.validation, splits.test), strict=True))
     shares = {name: part or 0.0 for name, part in parts.items() if name != "train" and _is_share(part)}
     whole = _prepared(splits, "train", splits.data, tokenizer)
-    held_out = (
-        turnpack.split(whole, **{"validation": 0.0, **shares}, seed=splits.seed) if any(shares.values()) else None
-    )
+    arguments: dict[str, Any] = {"validation": 0.0, **shares}
+    held_out = turnpack.split(whole, **arguments, seed=splits.seed) if any(shares.values()) else None
 
     def corpus(name: str) -> "Corpus | None":
         if name != "train" and name not in shares:

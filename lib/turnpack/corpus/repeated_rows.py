@@ -34,7 +34,7 @@ class _Rows(NamedTuple):
     stays: NDArray[np.bool_]
 
     def where(self, chosen: NDArray[np.bool_]) -> "_Rows":
-        return _Rows(*(column[chosen] for column in self))
+        return self._make(column[chosen] for column in self)
 
 
 def with_repeats_counted(table: Selection, kept: NDArray[np.bool_], original_of: Callable[[int], str]) -> Selection:

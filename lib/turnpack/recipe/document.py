@@ -160,7 +160,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> DataError:
     found = f"{error.context}{start}, {error.problem}" if error.context else str(error.problem)
     hints = (hint for sign, hint in _HINTS.items() if sign in found)
     advice = next(hints, "Check the indentation, the quotes, and that a space follows each key's colon.")
-    return _error(f"This is no valid YAML: {found}. {advice}", file, error.problem_mark and error.problem_mark.line + 1)
+    line = error.problem_mark.line + 1 if error.problem_mark else None
+    return _error(f"This is no valid YAML: {found}. {advice}", file, line)
 
 
 def _line(node: yaml.Node) -> int:

@@ -94,8 +94,9 @@ class Recipe:
     def _prepared(self, name: str, screens: Sequence["Decontaminate"]) -> "Corpus":
         chat = self.chat
         with self._in(f"sources.{name}"):
-            arguments = {"data": None, **loaded(self.sources[name])}
-            return turnpack.prepare(chat=chat, **arguments | {"steps": [*arguments.get("steps", ()), *screens]})
+            arguments = loaded(self.sources[name])
+            steps = [*arguments.pop("steps", ()), *screens]
+            return turnpack.prepare(arguments.pop("data", None), chat, steps=steps, **arguments)
 
     @contextlib.contextmanager
     def _in(self, section: str) -> Iterator[None]:

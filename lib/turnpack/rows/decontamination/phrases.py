@@ -174,7 +174,7 @@ def _powers() -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     size = _WINDOW + _LONGEST_HASHED
     inverses = np.full(size, pow(_BASE, -1, 2**64), np.uint64)
     inverses[0] = 1
-    return np.cumprod(np.full(size, _BASE, np.uint64)), np.cumprod(inverses)
+    return np.full(size, _BASE, np.uint64).cumprod(), np.cumprod(inverses)
 
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
