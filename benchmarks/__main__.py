@@ -11,13 +11,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, cleaning, data, overheads, peers, production, scale, speed
+from benchmarks import balance, cleaning, data, overheads, peers, production, scale, speed, workers
 
 PARTS = [
     "production",
     "startup",
     "ways",
     "traces",
+    "workers",
     "speed",
     "packing",
     "balance",
@@ -70,6 +71,7 @@ def main():
             "startup": lambda: overheads.startup(args.tokenizers, folder, args.repeats),
             "ways": lambda: overheads.other_ways(args.tokenizers, kinds, folder, args.repeats),
             "traces": lambda: overheads.traces(args.tokenizers[0], by_kind["plain"], folder, args.repeats),
+            "workers": lambda: workers.run(args.tokenizers, by_kind["plain"], folder, args.repeats),
             "speed": lambda: speed.run(files, args.repeats),
             "packing": lambda: peers.packing(files, args.repeats),
             "balance": lambda: balance.run(args.repeats),

@@ -39,6 +39,7 @@ class Backend(Protocol):
     """A faster way to the reference's tokens. It is never given a text that has literals."""
 
     library: str
+    survives_fork: bool
 
     def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
         """The tokens, and for each text whether they are exact. The reference does the other texts again."""
@@ -73,6 +74,11 @@ class Encoder:
     @property
     def is_fast(self) -> bool:
         return self._backend is not None
+
+    @property
+    def survives_fork(self) -> bool:
+        """Whether it can still be used in a fork of this process."""
+        return self._backend is None or self._backend.survives_fork
 
     def reference_only(self) -> "Encoder":
         """The same tokenizer without its fast backend."""

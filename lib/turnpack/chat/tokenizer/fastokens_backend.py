@@ -21,6 +21,8 @@ class FastokensBackend:
         require_byte_level(description)
         import fastokens
 
+        # It splits a long text by a pattern on a pool of threads, which a fork would wait for in vain.
+        self.survives_fork = all(step["type"] != "Split" for step in description.pre_tokenizers)
         self._needs_nfc = bool(description.normalizers)
         self._tokenizer = fastokens.Tokenizer.from_json_str(description.to_json(normalizer=None, decoder=None))
         self._sizes = ByteSizes.of_byte_level(vocabulary, description.added)

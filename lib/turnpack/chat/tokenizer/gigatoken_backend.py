@@ -30,6 +30,7 @@ class GigatokenBackend:
     """Raises `ValueError`, saying why, for a tokenizer that it cannot stand in for."""
 
     library = "gigatoken"
+    survives_fork = True
 
     def __init__(self, description: Description, vocabulary: Mapping[str, int]) -> None:
         options = description.options

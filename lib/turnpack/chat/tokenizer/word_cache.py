@@ -28,6 +28,7 @@ class WordCacheBackend:
     """Raises `ValueError`, saying why, for a tokenizer whose words may depend on each other."""
 
     library = "tokenizers"
+    survives_fork = True
 
     def __init__(self, description: Description, vocabulary: Mapping[str, int]) -> None:
         _require_independent_words(description, vocabulary)

@@ -19,7 +19,7 @@ from turnpack.corpus.build.options import ExampleOptions, RowOptions, extra_name
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.stateful import StateChecked
 from turnpack.corpus.build.steps import Step
-from turnpack.corpus.build.workers import Workers, as_workers, shards_of
+from turnpack.corpus.build.workers import Workers, as_workers, forking, shards_of
 from turnpack.corpus.corpus import Corpus, finished_corpus
 from turnpack.corpus.report import bounded, combined
 from turnpack.corpus.selection import Selection
@@ -85,7 +85,7 @@ def prepare(
         out: A local folder or an fsspec URL to write to and read from. An unchanged call opens it at once.
         storage_options: For a URL as `out`, the arguments of its fsspec file system.
         version: Your name for what your `steps` and `maker` do. Without one, they are run again each time.
-        workers: How many processes work, this one included, or `turnpack_adapters.ray.RayWorkers`. The result
+        workers: How many processes work at once, or `turnpack_adapters.ray.RayWorkers`. The result
             is the same.
     """
     max_len = int(max_len) if isinstance(max_len, np.integer) else max_len
@@ -106,6 +106,8 @@ def prepare(
         "encoding": encoding,
     }
     reader = data if isinstance(data, Reader) else open_rows(data, **reading)
+    if run is not map and _is_safe_to_fork(shard_maker, reader):
+        run = forking(run)
 
     def build(shard_maker: ShardMaker) -> Corpus:
         if folder is None:
@@ -121,6 +123,13 @@ def prepare(
             ) from None
         logging.getLogger("turnpack").warning("%s, so all rows are done again without it.", error)
     return build(dataclasses.replace(shard_maker, chat=reference_only(chat)))
+
+
+def _is_safe_to_fork(shard_maker: ShardMaker, reader: Reader) -> bool:
+    """Whether workers will stay clear of JAX and PyTorch. Rows with a signature come from files, so hold no tensors."""
+    chat = internals_of(shard_maker.chat)
+    runs_other_code = shard_maker.rows.has_functions or chat.is_processor
+    return not runs_other_code and chat.encoder.survives_fork and reader.signature is not None
 
 
 def _state_checked(rows: RowOptions) -> RowOptions:

@@ -1,13 +1,15 @@
 """Cuts a source into shards, and runs one function on each: here, in processes, or wherever the user says."""
 
 import collections
+import contextlib
+import dataclasses
 import multiprocessing.spawn
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from turnpack.batching.processes import Pool
+from turnpack.batching.processes import Pool, can_fork
 from turnpack.errors import require_count
 from turnpack.progress import progress
 from turnpack.rows.readers.row_blocks import Block
@@ -37,6 +39,11 @@ def as_workers(workers: int | Workers) -> Workers:
     return _Processes(int(workers))
 
 
+def forking(workers: Workers) -> Workers:
+    """The same workers for a job that runs only turnpack's own code, so that local ones may start as forks."""
+    return dataclasses.replace(workers, may_fork=True) if isinstance(workers, _Processes) else workers
+
+
 def shards_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     """Groups by the data alone. Shards grow, so that small data keeps workers busy and large data has few files."""
     group: list[Block] = []
@@ -60,11 +67,26 @@ def _target(so_far: int, least: int, most: int) -> int:
 
 @dataclass(frozen=True)
 class _Processes:
-    """This process and `count - 1` others. It works too, so no time is lost while they start."""
+    """`count` processes that work."""
 
     count: int
+    may_fork: bool = False
 
     def __call__(self, function: Callable[[Job], Result], jobs: Iterable[Job], /) -> Iterator[Result]:
+        return self._forked(function, jobs) if self.may_fork and can_fork() else self._spawned(function, jobs)
+
+    def _forked(self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+        """Forks are ready at once. This process only hands out jobs, so that none waits for it."""
+        pending: collections.deque[Future[Result]] = collections.deque()
+        with contextlib.closing(Pool(function, self.count, _ONE_THREAD, fork=True)) as pool:
+            for job in jobs:
+                pending.append(pool.submit(job))
+                while pending and (pending[0].done() or len(pending) > 2 * self.count):
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+    def _spawned(self, function: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+        """The others need a second or two to start, so this process is one of the workers."""
         others = self.count - 1
         pool = Pool(function, others, _ONE_THREAD)
         pending: collections.deque[Future[Result]] = collections.deque()
