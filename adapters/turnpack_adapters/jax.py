@@ -1,6 +1,7 @@
 """Batches as JAX arrays, on one device or across hosts."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -17,13 +18,14 @@ from turnpack.errors import require_count
 from turnpack.keys import EXTRA_MARK, MEDIA_SIZES, extra_keys
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
+from turnpack_adapters._groups import GroupSums, require_groups
 
 with needs("turnpack[jax]"):
     import jax
     import jax.numpy as jnp
     from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-__all__ = ["attention_mask", "host_batches", "to_jax", "to_maxtext", "tree_mask"]
+__all__ = ["attention_mask", "group_log_probs", "host_batches", "to_jax", "to_maxtext", "tree_mask"]
 
 
 def to_jax(
@@ -113,6 +115,38 @@ def tree_mask(batch: Mapping[str, jax.Array], *, window: int | None = None) -> j
         return seen
     require_count("window", window)
     return seen & (positions[..., None, :, None] - window < positions[..., None, None, :])
+
+
+def group_log_probs(log_probs: jax.Array, batch: Mapping[str, jax.Array]) -> GroupSums:
+    """Sums the log-probabilities of the trained tokens of each group's chosen side, and those of its rejected side.
+
+    >>> batch = {
+    ...     "group_ids": jnp.array([[1, 1, 1, 1]]),
+    ...     "preferred": jnp.array([[1, 1, 0, 0]]),
+    ...     "loss_weights": jnp.array([[1.0, 1.0, 0.0, 1.0]]),
+    ... }
+    >>> sums = group_log_probs(jnp.array([[-1.0, -2.0, -4.0, -8.0]]), batch)
+    >>> sums.chosen[sums.is_pair].tolist(), sums.rejected[sums.is_pair].tolist()
+    ([-3.0], [-8.0])
+
+    Args:
+        log_probs: `[rows, width]`, the log-probability of each of `batch["targets"]`. Untrained slots are not read.
+        batch: A Batch of a corpus with preferences, or a piece of one. It may be packed, and may share prefixes.
+
+    Returns:
+        A named tuple of `chosen` and `rejected`, and of `chosen_tokens` and `rejected_tokens`, which count their
+        tokens. Each is `[rows, width]`, with a row's groups in its first columns. `is_pair` is true for each group
+        that has both sides. The shapes do not depend on the groups, so one compilation serves a whole run.
+    """
+    require_groups(log_probs, batch)
+    weights = jnp.asarray(batch["loss_weights"])
+    weighted = jnp.where(weights != 0, log_probs, 0) * weights
+    sum_by_group = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=weights.shape[1]))
+
+    def summed(values: jax.Array, side: int) -> jax.Array:
+        return sum_by_group(jnp.where(batch["preferred"] == side, values, 0), batch["group_ids"] - 1)
+
+    return GroupSums(summed(weighted, 1), summed(weighted, 0), summed(weights, 1), summed(weights, 0))
 
 
 def to_maxtext(batch: Batch, sharding: Sharding | None = None) -> dict[str, jax.Array]:

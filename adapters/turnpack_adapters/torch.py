@@ -9,6 +9,7 @@ from turnpack.batching.prefixes.trees import find_branches, require_trees
 from turnpack.errors import require_count
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
+from turnpack_adapters._groups import GroupSums, require_groups
 from turnpack_adapters._tensors import Device, as_batch, tensor, tensors
 
 with needs("turnpack[torch]"):
@@ -17,7 +18,7 @@ with needs("turnpack[torch]"):
 if TYPE_CHECKING:
     from turnpack.batching.iterator import BatchIterator
 
-__all__ = ["Prefetcher", "to_torch", "tree_mask", "tree_mask_mod", "tree_varlen"]
+__all__ = ["Prefetcher", "group_log_probs", "to_torch", "tree_mask", "tree_mask_mod", "tree_varlen"]
 
 
 def to_torch(batch: Batch, device: Device = None) -> dict[str, torch.Tensor]:
@@ -30,6 +31,40 @@ def to_torch(batch: Batch, device: Device = None) -> dict[str, torch.Tensor]:
     tensor([[6, 7, 0]])
     """
     return tensors(as_batch(batch), device)
+
+
+def group_log_probs(log_probs: torch.Tensor, batch: Mapping[str, Any]) -> GroupSums:
+    """Sums the log-probabilities of the trained tokens of each group's chosen side, and those of its rejected side.
+
+    >>> batch = {
+    ...     "group_ids": torch.tensor([[1, 1, 1, 1]]),
+    ...     "preferred": torch.tensor([[1, 1, 0, 0]]),
+    ...     "loss_weights": torch.tensor([[1.0, 1.0, 0.0, 1.0]]),
+    ... }
+    >>> sums = group_log_probs(torch.tensor([[-1.0, -2.0, -4.0, -8.0]]), batch)
+    >>> sums.chosen[sums.is_pair].tolist(), sums.rejected[sums.is_pair].tolist()
+    ([-3.0], [-8.0])
+
+    Args:
+        log_probs: `[rows, width]`, the log-probability of each of `batch["targets"]`. Untrained slots are not read.
+        batch: A Batch of a corpus with preferences, or a piece of one. It may be packed, and may share prefixes.
+
+    Returns:
+        A named tuple of `chosen` and `rejected`, and of `chosen_tokens` and `rejected_tokens`, which count their
+        tokens. Each is `[rows, width]`, with a row's groups in its first columns. `is_pair` is true for each group
+        that has both sides.
+    """
+    require_groups(log_probs, batch)
+    groups, preferred, weights = (
+        torch.as_tensor(batch[name], device=log_probs.device) for name in ("group_ids", "preferred", "loss_weights")
+    )
+    weighted = torch.where(weights != 0, log_probs, 0) * weights
+    columns = (groups.long() - 1).clamp(min=0)  # padding adds its zeros to the first group
+
+    def summed(values: torch.Tensor, side: int) -> torch.Tensor:
+        return torch.zeros_like(values).scatter_add(1, columns, torch.where(preferred == side, values, 0))
+
+    return GroupSums(summed(weighted, 1), summed(weighted, 0), summed(weights, 1), summed(weights, 0))
 
 
 def tree_mask(batch: Mapping[str, Any], *, window: int | None = None) -> torch.Tensor:
