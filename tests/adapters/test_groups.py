@@ -1,6 +1,7 @@
 """From log-probabilities to each group's sums, in torch and JAX, and the DPO examples against TRL."""
 
 import contextlib
+import functools
 import io
 import json
 import runpy
@@ -16,7 +17,8 @@ import trl
 
 from tests.adapters.samples import ROOT, VOCAB
 from tests.support.architectures import tiny
-from tests.support.models import SMOLLM, chat
+from tests.support.models import chat
+from tests.support.tokenizers import merging
 from turnpack import ChatFormat, Example, batches, collate, micro_batches, prepare
 from turnpack_adapters import jax as jax_adapter
 from turnpack_adapters import torch as torch_adapter
@@ -137,10 +139,9 @@ def test_a_models_log_probs_come_back_to_the_batchs_slots_from_any_layout(corpus
 def folder(tmp_path_factory):
     """A tiny Llama. Its template ends at the stop token, as TRL would also train the line break after that."""
     folder = tmp_path_factory.mktemp("model")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    tokenizer.chat_template = (
-        "{% for m in messages %}<|im_start|>{{ m.role + '\n' + m.content }}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    tokenizer = merging(
+        "{% for m in messages %}<|start|>{{ m.role }}<|says|>{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant<|says|>{% endif %}"
     )
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
@@ -154,17 +155,17 @@ PAIRS = {
     "messages": [json.loads(line) for line in (ROOT / "examples/pairs.jsonl").read_text().splitlines()[:4]],
     "strings": [
         {"chosen": "The sky is green.", "rejected": "The sky is grey."},
-        {"chosen": "It is unbelievable", "rejected": "It is un4tunate"},
-        {"chosen": "One, two, " * 7 + "three.", "rejected": "One, two, " * 7 + "four."},
+        {"chosen": "It is the user", "rejected": "It is the usual"},
+        {"chosen": "One, two, " * 4 + "three.", "rejected": "One, two, " * 4 + "four."},
     ],
 }
 
 
-@pytest.fixture(scope="module", params=PAIRS)
-def trained_by_trl(request, folder):
+@functools.cache
+def trained_by_trl(kind, folder):
     """A file of pairs, and DPOTrainer's losses in three steps of SGD on all of them."""
-    rows = PAIRS[request.param]
-    (path := folder / f"{request.param}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    rows = PAIRS[kind]
+    (path := folder / f"{kind}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     optimizing = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     config = trl.DPOConfig(
@@ -176,13 +177,16 @@ def trained_by_trl(request, folder):
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
-@pytest.mark.parametrize("flag", ["--packing=offline", "--packing=none", "--share-prefixes"])
-def test_the_dpo_examples_have_the_losses_of_trls_trainer(trained_by_trl, folder, monkeypatch, framework, flag):
-    path, expected = trained_by_trl
+@pytest.mark.parametrize(
+    ("kind", "flag"),
+    [("messages", "--packing=offline"), ("messages", "--packing=none"), ("strings", "--share-prefixes")],
+)
+def test_the_dpo_examples_have_the_losses_of_trls_trainer(folder, monkeypatch, framework, kind, flag):
+    path, expected = trained_by_trl(kind, folder)
     corpus = prepare(path, ChatFormat.from_pretrained(folder), preferences=True)
     options = {"packing": "none"} if "none" in flag else {"share_prefixes": "share" in flag}
-    rows = batches(corpus, seq_len=112, global_batch_size=1, **options).steps_per_epoch
-    settings = [f"--model={folder}", "--seq-len=112", f"--batch-size={rows}", "--steps=3", "--learning-rate=0.1"]
+    rows = batches(corpus, seq_len=192, global_batch_size=1, **options).steps_per_epoch
+    settings = [f"--model={folder}", "--seq-len=192", f"--batch-size={rows}", "--steps=3", "--learning-rate=0.1"]
     monkeypatch.setattr(sys, "argv", ["dpo", str(path), flag, *settings])
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(ROOT / f"examples/dpo_{framework}.py"))

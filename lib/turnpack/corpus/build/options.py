@@ -11,6 +11,7 @@ from turnpack.chat.masking.cut import Overlong
 from turnpack.chat.masking.weights import TrainOn
 from turnpack.corpus.build.steps import Step
 from turnpack.errors import OnError, require_choice, require_count
+from turnpack.rows.coerce import word
 from turnpack.rows.decontamination.step import Decontaminate
 from turnpack.rows.makers.reshape import Reshape
 from turnpack.rows.normalize import Normalize
@@ -18,7 +19,7 @@ from turnpack.rows.normalize import Normalize
 
 def extra_names(extras: str | Collection[str] | None) -> tuple[str, ...]:
     names = [extras] if isinstance(extras, str) else extras or ()
-    if isinstance(names, Mapping) or not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+    if isinstance(names, Mapping) or not isinstance(names, Collection) or not all(map(word, names)):
         raise TypeError("extras must be a list of the names of columns, such as ['advantage', 'logprobs'].")
     return tuple(dict.fromkeys(names))
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from turnpack.errors import DataError
-from turnpack.fields import Extras, as_numbers, require_extra_name
+from turnpack.fields import Extras, as_numbers
+from turnpack.keys import is_reserved
 from turnpack.rows.coerce import is_blank, unquoted
 from turnpack.rows.formats.registry import COLUMNS
 from turnpack.rows.formats.row_format import CHOSEN, REJECTED
@@ -28,14 +29,11 @@ def without_extras(row: Mapping[str, Any], names: Sequence[str]) -> tuple[Mappin
     if not names:
         return row, {}
     for name in names:
-        try:
-            require_extra_name(name)
-        except ValueError as error:
-            raise DataError(f"{error} You can rename a column with columns=.", reason=BAD_EXTRA) from None
-        if name in _READ:
+        if is_reserved(name) or name in _READ:
+            owner = "one of the Batch's own keys" if is_reserved(name) else "a column that says what is trained"
             raise DataError(
-                f"The extra {name!r} has the name of a column that says what is trained. Rename it with "
-                f"columns={{'my_{name}': {name!r}}}, and give that name in extras=.",
+                f"The extra {name!r} has the name of {owner}. Rename it with columns={{'my_{name}': {name!r}}}, and "
+                "give that name in extras=.",
                 reason=BAD_EXTRA,
             )
     rest = with_ids_alone({name: cell for name, cell in row.items() if name not in names})
