@@ -116,3 +116,70 @@ def test_each_of_several_evaluation_sets_has_its_own_arguments(recipe):
     text = BOTH + "decontaminate:\n- {data: maths.jsonl, fields: question}\n- {data: [about thing 12 or so], n: 3}"
     sources = recipe(text.replace("maths: maths.jsonl", "maths: {data: [{text: Hello}]}")).build().train.report.sources
     assert (sources["chat"].dropped["contaminated"].rows, sources["maths"].rows_dropped) == ((12,), 0)
+
+
+def test_pairs_with_extras_are_cleaned_split_and_batched_with_shared_prefixes(recipe, tmp_path):
+    rows = [
+        {"prompt": f"Is {n // 2} even?", "chosen": f"Yes {n}", "rejected": "No", "margin": n / 2} for n in range(40)
+    ]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0]])))
+    read = recipe("""
+out: prepared
+prepare: {preferences: true, extras: margin}
+sources: {pairs: pairs.jsonl, more: {data: [{prompt: Hi, chosen: Hello, rejected: Go, margin: 1}]}}
+deduplicate: true
+decontaminate: {data: ['Is 7 even?']}
+split: {validation: 0.3, by: prompt}
+batches: {seq_len: 128, global_batch_size: 2, packing: balanced, dense_cost: 1e4, share_prefixes: true}
+""")
+    train, validation, _ = read.build()
+    assert {why: entry.rows for why, entry in train.report.dropped.items()} == {
+        "contaminated": (14, 15),
+        "duplicate": (40,),
+    }
+    assert len(train) + len(validation) == 2 * 39
+    prompts = [{e.origin.row // 2 for e in part if e.origin.source == "pairs"} for part in (train, validation)]
+    assert prompts[1]
+    assert prompts[0].isdisjoint(prompts[1])
+    options = {"packing": "balanced", "dense_cost": 10_000, "share_prefixes": True}
+    found = list(read.batches())
+    np.testing.assert_equal(found, list(turnpack.batches(train, seq_len=128, global_batch_size=2, **options)))
+    assert {"group_ids", "margin", "subtree_end", "source_ids"} <= found[0].keys()
+
+
+def test_editing_a_later_phase_leaves_a_saved_state_valid(recipe):
+    text = (
+        BOTH
+        + """
+mix:
+  phases:
+  - {weights: {chat: 1}, size: 40}
+  - {weights: {chat: 1, maths: 3}, size: 20}
+batches: {seq_len: 256, global_batch_size: 4, packing: none}
+"""
+    )
+    iterator = recipe(text).batches().iterate()
+    next(iterator)
+    edited = recipe(text.replace("maths: 3", "maths: 9")).batches()
+    np.testing.assert_equal(next(edited.iterate(iterator.get_state())), next(iterator))
+    assert [origin.source for step in range(10, 15) for (origin,) in edited.origins(step)].count("maths") == 18
+
+
+def test_out_may_be_a_url_and_long_text_may_be_chunked(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNPACK_CACHE", str(tmp_path / "cache"))
+    url, text = f"memory://{tmp_path.name}/run", WHOLE.replace("max_len: 256", "max_len: 256, overlong: chunk")
+    (tmp_path / "maths.jsonl").write_text(json.dumps({"text": str(list(range(300)))}))
+    text = text.replace("validation: 0.2, test: 0.1", "validation: 0")
+    np.testing.assert_equal(list(recipe(text.replace("prepared", url)).batches()), list(recipe(text).batches()))
+    assert turnpack.Corpus.open(f"{url}/maths").report.trained_tokens == len(str(list(range(300))))
+
+
+def test_a_stored_plan_gives_the_same_batches_and_is_kept_until_the_mixture_changes(recipe, tmp_path):
+    text = WHOLE.replace("seed: 3", "seed: 3, store_plan: true")
+    np.testing.assert_equal(list(recipe(text).batches()), list(recipe(WHOLE).batches()))
+    (plan,), before = (tmp_path / "prepared/.train").glob("plan-*"), written(tmp_path / "prepared/.train")
+    read = recipe(text)
+    assert len(read.batches(read.build().validation))
+    assert (written(plan.parent), plan.exists()) == (before, True)
+    other, plain = (recipe(one.replace("chat: 3", "chat: 1")).batches() for one in (text, WHOLE))
+    np.testing.assert_equal(list(other), list(plain))

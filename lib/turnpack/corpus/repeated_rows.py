@@ -34,7 +34,8 @@ class _Rows(NamedTuple):
     stays: NDArray[np.bool_]
 
     def where(self, chosen: NDArray[np.bool_]) -> "_Rows":
-        return self._make(column[chosen] for column in self)
+        columns: list[Any] = [column[chosen] for column in self]
+        return _Rows(*columns)
 
 
 def with_repeats_counted(table: Selection, kept: NDArray[np.bool_], original_of: Callable[[int], str]) -> Selection:

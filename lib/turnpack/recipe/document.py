@@ -26,6 +26,8 @@ _HINTS = {
     "'\\t'": "YAML takes no tabs. Use spaces.",
     "double-quoted": "Put a text with backslashes in single quotes.",
     "alias": "Put a text that starts with * in quotes.",
+    "'`'": "Take out the backticks of Markdown.",
+    "a flow": "Close every bracket, and between brackets put a text that holds any of ? : [ ] { } in quotes.",
 }
 
 
@@ -105,7 +107,7 @@ def read_document(path: str | os.PathLike[str]) -> Node:
     try:
         documents = [root for root in yaml.compose_all(data, yaml.SafeLoader) if root.value]
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, file) from None
+        raise _syntax_error(error, file, "\xa0".encode() in data) from None
     except yaml.reader.ReaderError as error:
         raise _error(f"This is not text in UTF-8 ({error.reason}). Save it as that.", file, None) from None
     except RecursionError:
@@ -155,11 +157,12 @@ class _Expansion:
         return merged | own
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, file: str) -> DataError:
+def _syntax_error(error: yaml.MarkedYAMLError, file: str, has_no_break_space: bool) -> DataError:
     start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
     found = f"{error.context}{start}, {error.problem}" if error.context else str(error.problem)
     hints = (hint for sign, hint in _HINTS.items() if sign in found)
     advice = next(hints, "Check the indentation, the quotes, and that a space follows each key's colon.")
+    advice += " The file holds a no-break space. Use plain spaces." * has_no_break_space
     line = error.problem_mark.line + 1 if error.problem_mark else None
     return _error(f"This is no valid YAML: {found}. {advice}", file, line)
 

@@ -66,19 +66,10 @@ class Recipe:
         """
         from turnpack.corpus.split import Splits
 
-        sections = self._sections
-        with self._in("decontaminate"):
-            screens = [turnpack.Decontaminate(**loaded(arguments)) for arguments in sections.decontaminate]
-        corpora = {name: self._prepared(name, screens) for name in sections.sources}
-        if sections.deduplicate:
-            corpora = turnpack.deduplicate(corpora)
-        with self._in("split"):
-            parts = [_split(corpus, sections.split) for corpus in corpora.values()]
-        if len(parts) == 1 and sections.mix is None:
-            return Splits(*parts[0])
-        train, validation, test = (dict(zip(corpora, side, strict=True)) for side in zip(*parts, strict=True))
-        with self._in("mix"):
-            return Splits(_mixed(train, sections.mix or {}), _mixed(validation, {}), _mixed(test, {}))
+        parts = self._parts()
+        if self.batching.get("store_plan"):
+            parts = [self._stored(part, name) for part, name in zip(parts, Splits._fields, strict=True)]
+        return Splits(*parts)
 
     def batches(self, corpus: "Corpus | None" = None, *, rank: int = 0, world_size: int = 1) -> "Batches":
         """This rank's training batches. Give `build().train` as `corpus` if you have it, and it is not built again."""
@@ -91,11 +82,39 @@ class Recipe:
     def __repr__(self) -> str:
         return f"Recipe({self._file!r})"
 
-    def _prepared(self, name: str, screens: Sequence["Decontaminate"]) -> "Corpus":
+    def _parts(self) -> Sequence["Corpus"]:
+        sections = self._sections
+        with self._in("decontaminate"):
+            searches = [turnpack.Decontaminate(**loaded(arguments)) for arguments in sections.decontaminate]
+        corpora = {name: self._prepared(name, searches) for name in sections.sources}
+        if sections.deduplicate:
+            corpora = turnpack.deduplicate(corpora)
+        with self._in("split"):
+            parts = [_split(corpus, sections.split) for corpus in corpora.values()]
+        if len(parts) == 1 and sections.mix is None:
+            return parts[0]
+        train, validation, test = (dict(zip(corpora, side, strict=True)) for side in zip(*parts, strict=True))
+        with self._in("mix"):
+            return _mixed(train, sections.mix or {}), _mixed(validation, {}), _mixed(test, {})
+
+    def _stored(self, part: "Corpus", name: str) -> "Corpus":
+        """A plan lies beside a corpus, so the part gets a folder. That of a source never starts with a dot."""
+        if not len(part):
+            return part
+        folder = f"{str(self.out).rstrip('/')}/.{name}"
+        options = next(iter(self.sources.values())).get("storage_options")
+        with contextlib.suppress(DataError):  # it is not there yet, or is damaged
+            found = turnpack.Corpus.open(folder, chat=self.chat, storage_options=options)
+            if (found.fingerprint, found.report) == (part.fingerprint, part.report):
+                return found
+        part.save(folder, storage_options=options)
+        return turnpack.Corpus.open(folder, chat=self.chat, storage_options=options)
+
+    def _prepared(self, name: str, searches: Sequence["Decontaminate"]) -> "Corpus":
         chat = self.chat
         with self._in(f"sources.{name}"):
             arguments = loaded(self.sources[name])
-            steps = [*arguments.pop("steps", ()), *screens]
+            steps = [*arguments.pop("steps", ()), *searches]
             return turnpack.prepare(arguments.pop("data", None), chat, steps=steps, **arguments)
 
     @contextlib.contextmanager

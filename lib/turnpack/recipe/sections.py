@@ -53,6 +53,9 @@ def read_sections(root: Node, folder: str, trust_remote_code: bool) -> Sections:
     out = paths.new_path(given["out"], folder) if "out" in given else None
     sources = reader.sources(given["sources"], given.get("prepare"), out)
     evaluations = given["decontaminate"].items() if _is_on(given.get("decontaminate")) else []
+    batches = reader.arguments(given["batches"], "batches") if "batches" in given else {}
+    if batches.get("store_plan") and out is None:
+        raise given["batches"].entries()["store_plan"].error("store_plan needs a folder. Give the recipe an `out`.")
     return Sections(
         chat=reader.chat(given["chat"], trust_remote_code),
         out=out,
@@ -61,7 +64,7 @@ def read_sections(root: Node, folder: str, trust_remote_code: bool) -> Sections:
         decontaminate=tuple(map(reader.evaluation_set, evaluations)),
         split=reader.arguments(given["split"], "split") if "split" in given else None,
         mix=reader.mix(given["mix"], sources) if "mix" in given else None,
-        batches=reader.arguments(given["batches"], "batches") if "batches" in given else {},
+        batches=batches,
     )
 
 
