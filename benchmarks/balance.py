@@ -67,9 +67,10 @@ def planning(repeats):
     table("Planning", ["Packing", "Million examples a second", "A rank's batch by index, ms"], rows)
 
 
-def cost_model(seq_len=8192, size=8, ranks=4, steps=3):
+def cost_model(seq_len=8192, size=8, steps=3):
     """Times one layer forwards and backwards, each example by itself, as variable-length attention runs them."""
     torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
     model = transformers.AutoModel.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="sdpa")
     model.layers = model.layers[:1]
     model.embed_tokens.requires_grad_(False)
@@ -95,10 +96,12 @@ def cost_model(seq_len=8192, size=8, ranks=4, steps=3):
         options = {"seq_len": seq_len, "global_batch_size": size, "steps": steps, "dense_cost": dense / attention}
         run = turnpack.batches(examples, packing=packing, **options)
         packs = [row for step in range(steps) for row in loader_of(run).rows(step)]
-        by_rank = np.reshape([sum(seconds(len(examples[i])) for i in row) for row in packs], (steps, ranks, -1)).sum(2)
-        measured = by_rank.max(1).sum() / by_rank.mean(1).sum()
-        rows.append([f'`"{packing}"`', f"{straggler_ratio(run, ranks):.3f}", f"{measured:.3f}"])
-    table("Stragglers, timed", ["Packing", "By the model", "Timed"], rows)
+        by_row = [sum(seconds(len(examples[index])) for index in row) for row in packs]
+        for ranks in 2, 4:
+            by_rank = np.reshape(by_row, (steps, ranks, -1)).sum(2)
+            measured = by_rank.max(1).sum() / by_rank.mean(1).sum()
+            rows.append([f'`"{packing}"`', ranks, f"{straggler_ratio(run, ranks):.3f}", f"{measured:.3f}"])
+    table("Stragglers, timed", ["Packing", "Ranks", "By the model", "Timed"], rows)
 
 
 def run(repeats):
