@@ -86,3 +86,12 @@ def test_chunked_text_loses_nothing(tmp_path):
     figures = figures_of(written(tmp_path, {"text": "word " * 99}), *MODEL, "--seq-len", 16, "--overlong", "chunk")
     assert figures["examples"] == 7
     assert not any(loss["trained_share_lost"] for loss in figures["losses"])
+
+
+def test_a_pair_is_shown_and_dropped_whole(tmp_path):
+    pairs = [{"prompt": "a " * n, "chosen": "yes", "rejected": "no", "margin": 2} for n in (4, 20)]
+    flags = written(tmp_path, *pairs), *MODEL, "--preferences", "--extras", "margin"
+    assert re.findall(r"trained, (\w+), margin 2\n", run("inspect", *flags, "-n", 1)) == ["chosen", "rejected"]
+    figures = figures_of(*flags, "--seq-len", 32)
+    (loss,) = (loss for loss in figures["losses"] if loss["seq_len"] == 32)
+    assert (figures["examples"], figures["rows_dropped"], loss["dropped"], loss["cut"]) == (2, 1, 2, 0)

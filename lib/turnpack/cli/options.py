@@ -112,6 +112,8 @@ data_options = _together(
     click.option("--media-folder", type=_folder, metavar="FOLDER", help="Where the paths of media start."),
     click.option("--allow-urls", is_flag=True, help="Fetch images that are given as URLs."),
     click.option("--allow-any-path", is_flag=True, help="Read images outside the media folder."),
+    click.option("--preferences", is_flag=True, help="Read rows as chosen and rejected answers, or labelled ones."),
+    click.option("--extras", multiple=True, callback=_names, metavar="COLUMN,...", help="Numbers to carry along."),
     _choice("--train-on", "assistant", "last", "all", help="Which tokens bear loss."),
     _choice("--history", "keep_reasoning", "exact", "as_rendered", help="When to split a conversation."),
     _choice("--overlong", "turns", "truncate", "chunk", "drop", "raise", help="What becomes of a long example."),

@@ -100,7 +100,7 @@ def _drops(axes: Any, figures: Mapping[str, Any]) -> None:
         for reason, entry in figures[kind].items()
     ]
     lost.sort(key=lambda bar: -bar[1])
-    labels, counts, shades = zip(("kept whole", figures["rows_kept"], _BLUE), *lost[:_MOST_REASONS], strict=True)
+    labels, counts, shades = zip(*lost[:_MOST_REASONS] or [("kept whole", figures["rows_kept"], _BLUE)], strict=True)
     axes.bar_label(axes.barh(range(len(counts)), counts, color=shades), fmt="{:,.0f}", padding=3)
     axes.set_yticks(range(len(labels)), [harmless(label)[:_LONGEST_LABEL] for label in labels])
     axes.set(xlabel="rows", xlim=(0, max(counts) * 1.2), ylim=(max(len(counts), 4) - 0.4, -0.6))

@@ -26,7 +26,8 @@ def lines(figures: Mapping[str, Any], *, uncut: bool) -> Iterator[str]:
 
 def remarks(figures: Mapping[str, Any]) -> Iterator[str]:
     """The sentences that go with the table of packings."""
-    names = ("seq_len", "global_batch_size", "micro_batch_size", "world_size")
+    names = ["seq_len", "global_batch_size", "world_size"]
+    names += ["micro_batch_size"] * (figures["micro_batch_size"] < figures["global_batch_size"])
     yield f"These are for {', '.join(f'{name} {figures[name]:,}' for name in names)}."
     yield "The straggler ratio is the slowest rank's work over the mean, by a model of the cost."
     rows, shared = figures["share_prefixes"]["rows"], figures["share_prefixes"]["shared_rows"]
