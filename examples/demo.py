@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
+from pathlib import Path
 
 import turnpack
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", default="examples/chats.jsonl")
+    parser.add_argument("data", nargs="?", default=os.path.relpath(Path(__file__).with_name("chats.jsonl")))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seq-len", type=int, default=1024)
     args = parser.parse_args()

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import pages
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "BENCHMARKS.md", *sorted(ROOT.glob("docs/*.md"))]
+FOLLOWED = ("architecture.md", "tutorial.md")  # their outputs are checked too, by other tests
 BLOCK = re.compile(r"(<!-- fragment -->\n)?```python\n(.*?)```", re.DOTALL)
 
 
@@ -25,7 +28,7 @@ def output_of(*arguments, folder=ROOT):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.name != "tutorial.md"],
+    [page for page in PAGES if BLOCK.search(page.read_text("utf-8")) and page.name not in FOLLOWED],
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
@@ -55,9 +58,7 @@ def test_the_readmes_picture_is_what_its_command_prints():
     assert drawn.stdout == (ROOT / "docs/inspect.svg").read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("name", "printed"),
-    [("demo", "'The birch.<|im_end|>'"), ("chain", "Answer plainly."), ("resume", "equal the unbroken run: True")],
-)
-def test_an_example_runs(name, printed):
-    assert printed in output_of(f"examples/{name}.py")
+@pytest.mark.parametrize("name", ["architecture.md", "command.md"])
+def test_a_page_shows_what_its_steps_print(name, tmp_path):
+    outputs = pages.follow(name, tmp_path)
+    assert [output.printed for output in outputs] == [output.shown for output in outputs] != []

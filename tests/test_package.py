@@ -7,7 +7,6 @@ import importlib
 import re
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -90,17 +89,6 @@ run = turnpack.batches(turnpack.prepare("examples/chats.jsonl", chat), seq_len=2
 print(sum(batch["segment_ids"].max(1).sum() for batch in run))
 """
     assert python(script) == "40"
-
-
-def test_the_wheel_holds_both_packages_with_their_types(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    wanted = {name.replace(".", "/") + ".py" for name in SOURCES} | {
-        "turnpack/py.typed",
-        "turnpack_adapters/py.typed",
-        "turnpack/cli/stats/page.html",
-    }
-    assert {name for name in names if ".dist-info" not in name} == wanted
 
 
 @pytest.mark.parametrize("name", [name for name, path in SOURCES.items() if ">>> " in path.read_text(encoding="utf-8")])

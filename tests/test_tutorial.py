@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tests.support import tutorial
+from tests.support import pages
 
 
 def tiny(name, **options):
@@ -15,7 +15,7 @@ def tiny(name, **options):
 
 def test_the_tutorial_prints_what_it_shows_and_resumes_with_the_same_losses(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", tiny)
-    outputs = tutorial.follow(tmp_path)
+    outputs = pages.follow("tutorial.md", tmp_path)
     for output in outputs:
         assert output.depends_on_weights or output.printed == output.shown
     _, interrupted, resumed, _ = (output.printed.split() for output in outputs if output.depends_on_weights)

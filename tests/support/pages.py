@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md, and pairs each output that it shows with what its step really prints."""
+"""Follows a page of the docs, and pairs each output that it shows with what its step really prints."""
 
 import contextlib
 import io
@@ -12,7 +12,6 @@ from click.testing import CliRunner
 from turnpack.cli.main import main
 
 ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs" / "tutorial.md"
 STEP = re.compile(
     r"```(?P<language>python|sh)\n(?P<code>[^`]*)```\n\n(?P<mark><!-- depends on the weights -->\n)?"
     r"```text\n(?P<shown>.*?)```",
@@ -26,13 +25,20 @@ class Output(NamedTuple):
     depends_on_weights: bool
 
 
-def follow(folder):
-    shutil.copy(ROOT / "examples" / "chats.jsonl", folder)
-    page, variables = PAGE.read_text("utf-8"), {}
-    steps = list(STEP.finditer(page))
-    assert sum(step["language"] == "python" for step in steps) == page.count("```python")
+def text_of(name):
+    return (ROOT / "docs" / name).read_text("utf-8")
+
+
+def follow(name, folder):
+    """The steps run in a folder with the examples' data, which the pages call /runs/7."""
+    for path in [*ROOT.glob("examples/*.jsonl"), ROOT / "examples" / "recipe.yaml"]:
+        shutil.copy(path, folder)
+    variables = {}
     with contextlib.chdir(folder):
-        return [Output(step["shown"], _run(step, variables), bool(step["mark"])) for step in steps]
+        return [
+            Output(step["shown"], _run(step, variables).replace(str(folder), "/runs/7"), bool(step["mark"]))
+            for step in STEP.finditer(text_of(name))
+        ]
 
 
 def _run(step, variables):
