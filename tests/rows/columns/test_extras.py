@@ -75,6 +75,13 @@ def test_every_container_gives_the_same_extras(write):
         assert [corpus[0].extras[name].dtype for name in NAMES] == [np.float32, np.float32, np.int32]
 
 
+def test_a_tensor_may_come_straight_from_a_model():
+    for values in torch.tensor([-0.5], dtype=torch.bfloat16), torch.tensor([-0.5], requires_grad=True):
+        row = {"prompt_ids": [5], "completion_ids": [6], "logprobs": values, "mean": values.mean()}
+        extras = prepare([row], chat(), extras=["logprobs", "mean"])[0].extras
+        assert (extras["logprobs"].tolist(), extras["mean"].tolist()) == ([0, -0.5], -0.5)
+
+
 def test_an_extra_on_all_ids_loses_its_padding_with_them():
     row = {"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0], "loss_mask": [0, 0, 1, 0], "kl": [1, 2, 3, 4]}
     assert prepare([row], chat(), extras="kl")[0].extras["kl"].tolist() == [2, 3]

@@ -1,14 +1,13 @@
 """`extras=`: columns whose numbers travel with the tokens."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from turnpack.errors import DataError
 from turnpack.fields import Extras, as_numbers
 from turnpack.keys import is_reserved
-from turnpack.rows.coerce import is_blank, unquoted
+from turnpack.rows.coerce import as_array, is_blank
 from turnpack.rows.formats.registry import COLUMNS
 from turnpack.rows.formats.row_format import CHOSEN, REJECTED
 from turnpack.rows.formats.token_ids import TOKEN_COLUMNS
@@ -61,10 +60,10 @@ def extras_in(conversation: Mapping[str, Any], names: Sequence[str]) -> Extras:
 
 def _plain(cell: Any, name: str) -> Any:
     """A number or lists of them, from the text of a CSV file, from a tensor, or from pandas' array of arrays."""
-    if isinstance(cell, np.ndarray) and cell.dtype == object:
-        return cell.tolist()
     if not isinstance(cell, str):
-        return unquoted(cell)
+        with contextlib.suppress(ValueError):  # `as_numbers` says what is wrong
+            return as_array(cell)
+        return cell
     if cell.lstrip().startswith("["):
         return parse_json(cell, f"The extra {name!r}")
     if (number := as_number(cell)) is None:

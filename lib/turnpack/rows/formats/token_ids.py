@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from turnpack.errors import WRONG_LENGTH, DataError
 from turnpack.notes import Note
-from turnpack.rows.coerce import is_empty, is_list, unquoted
+from turnpack.rows.coerce import as_array, is_empty, is_list, unquoted
 from turnpack.rows.formats.row_format import Turns
 from turnpack.rows.limits import MAX_VALUES, brief, too_many_values, wrong_type
 from turnpack.values import Ints
@@ -112,7 +112,9 @@ def token_row(conversation: Mapping[str, Any]) -> TokenRow:
     if len(arrays.get("seq_lengths", ())) > 1 or (positions[1:] <= positions[:-1]).any():
         text = "The row is several examples that are packed already. Give each a row of its own, as batches() packs."
         raise DataError(text, reason="packed row")
-    return TokenRow(tokens[is_token], weights[is_token], is_token, completion_length)
+    if not is_token.all():
+        tokens, weights = tokens[is_token], weights[is_token]
+    return TokenRow(tokens, weights, is_token, completion_length)
 
 
 def on_tokens(
@@ -171,7 +173,7 @@ def _numbers(cell: Any, name: str) -> NDArray[Any]:
         raise too_many_values(f"`{name}`")
     is_ids = name in IDS or name == "labels"
     try:
-        numbers = np.asarray(list(cell) if isinstance(cell, np.ndarray) and cell.dtype.hasobject else cell)
+        numbers = as_array(cell)
     except ValueError:  # lists of different lengths
         numbers = np.array([None])
     if numbers.ndim == 1 and numbers.dtype.kind in ("iu" if is_ids else "biuf") and numbers.dtype != np.uint64:
