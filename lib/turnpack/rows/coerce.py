@@ -70,7 +70,7 @@ def as_array(cell: Any) -> NDArray[Any]:
     if isinstance(cell, np.ndarray) and cell.dtype.hasobject:
         cell = cell.tolist()
     if type(cell) is list and cell and (code := _NUMBER_CODES.get(type(cell[0]))):
-        with contextlib.suppress(struct.error, OverflowError):  # a later item is of another kind
+        with contextlib.suppress(struct.error, OverflowError, TypeError):  # a later item is of another kind
             return np.frombuffer(bytearray(struct.pack(f"{len(cell)}{code}", *cell)), code)
     return np.asarray(cell)
 
