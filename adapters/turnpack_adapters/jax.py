@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from turnpack.batching.dataset import Batches, loader_of
 from turnpack.batching.labels import trained
-from turnpack.batching.media import pad_media
+from turnpack.batching.media import joined_keys, pad_media
 from turnpack.batching.prefixes.trees import refuse_trees, require_trees
-from turnpack.batching.slicing import image_keys
 from turnpack.errors import require_count
-from turnpack.keys import EXTRA_MARK, MEDIA_SIZES, extra_keys
+from turnpack.keys import EXTRA_MARK, MEDIA_SIZES
 from turnpack.values import Batch
 from turnpack_adapters._extras import needs
 from turnpack_adapters._groups import GroupSums, require_groups
@@ -36,31 +35,27 @@ def to_jax(
     Args:
         batch: The rows that this host's devices hold, in order. On one host that is all of them; on several,
             take it from `host_batches`.
-        sharding: Of the `[rows, width]` arrays. Image arrays have no row axis, and are replicated.
-        image_shapes: A fixed shape and dtype for each of the processor's arrays. They are padded with zeros,
-            or made of zeros in a batch without images, so that one trace serves a whole run.
+        sharding: Of the `[rows, width]` arrays. The arrays of media have no row axis, and are replicated.
+        image_shapes: A fixed shape and dtype for each of the processor's arrays, of audio and video too. They are
+            padded with zeros, or made of zeros in a batch without media, so that one trace serves a whole run.
+            On several hosts, media need this, and the shapes are those of the whole step.
 
     >>> from turnpack import Example, collate
     >>> to_jax(collate([[Example([5, 6, 7], [0, 1, 1])]]))["targets"]
     Array([[6, 7, 0]], dtype=int32)
     """
-    if image_shapes:
-        batch = pad_media(batch, {name: (like.shape, like.dtype) for name, like in image_shapes.items()})
+    shapes = {name: (like.shape, like.dtype) for name, like in (image_shapes or {}).items()}
+    if isinstance(sharding, NamedSharding) and not _holds_all_rows(sharding) and (shapes or joined_keys(batch)):
+        return _with_media_of_all_hosts(batch, shapes, sharding)
+    if shapes:
+        batch = pad_media(batch, shapes)
     # On a CPU, JAX may keep an array's own memory, and Grain's workers hand theirs over in shared blocks.
     batch = {name: np.array(array) for name, array in batch.items()}
     if not isinstance(sharding, NamedSharding):
         return jax.device_put(batch, sharding)
 
-    images = image_keys(batch)
-    own, parts = _row_parts(sharding)
-    if images and len(own) < parts:
-        raise ValueError(
-            "Image arrays are replicated, but this host holds only some rows and so only some images. Use a "
-            "sharding that splits rows within each host alone."
-        )
-    layouts = dict.fromkeys(images, sharding.update(spec=PartitionSpec()))
-    layouts |= dict.fromkeys([MEDIA_SIZES, *(EXTRA_MARK + name for name in extra_keys(batch))], _by_rows(sharding))
-    return {name: _global(array, layouts.get(name, sharding)) for name, array in batch.items()}
+    replicated = dict.fromkeys(joined_keys(batch), _replicated(sharding))
+    return {name: _global(array, replicated.get(name) or _layout(name, sharding)) for name, array in batch.items()}
 
 
 def host_batches(batches: Batches, sharding: NamedSharding) -> Batches:
@@ -150,10 +145,10 @@ def group_log_probs(log_probs: jax.Array, batch: Mapping[str, jax.Array]) -> Gro
 
 
 def to_maxtext(batch: Batch, sharding: Sharding | None = None) -> dict[str, jax.Array]:
-    """MaxText's six int32 arrays, already shifted. Weights other than 0 and 1 are refused, and so are images."""
+    """MaxText's six int32 arrays, already shifted. Weights other than 0 and 1 are refused, and so are media."""
     refuse_trees(batch, "MaxText", "give your own model to_jax and tree_mask")
-    if image_keys(batch):
-        raise ValueError("MaxText's six keys have no place for images. Use to_jax.")
+    if joined_keys(batch):
+        raise ValueError("MaxText's six keys have no place for images, audio or video. Use to_jax.")
     arrays = {
         "inputs": batch["tokens"],
         "inputs_position": batch["position_ids"],
@@ -163,6 +158,62 @@ def to_maxtext(batch: Batch, sharding: Sharding | None = None) -> dict[str, jax.
         "targets_segmentation": batch["segment_ids"] * trained(batch, "MaxText"),
     }
     return to_jax(arrays, sharding)
+
+
+def _with_media_of_all_hosts(
+    batch: Batch, shapes: Mapping[str, tuple[tuple[int, ...], Any]], sharding: NamedSharding
+) -> dict[str, jax.Array]:
+    """What one host would make of the whole step. Each puts its own media in their places, and they are added up."""
+    if not shapes:
+        raise ValueError(
+            "This host holds only some rows and so only some images or clips. Give every host image_shapes=, with a "
+            "fixed shape for each of the processor's arrays in a whole step."
+        )
+    own, parts = _row_parts(sharding)
+    per_token = {name: (batch["tokens"].shape, np.int32) for name in shapes if name.endswith("token_type_ids")}
+    names = sorted(shapes.keys() - per_token.keys())
+
+    def of_all_hosts(sizes: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(jax.jit(jnp.copy, out_shardings=_replicated(sharding))(_global(sizes, _by_rows(sharding))))
+
+    try:
+        batch = pad_media(batch, {**shapes, **per_token})
+    except ValueError:
+        of_all_hosts(np.full((len(batch["tokens"]), len(names)), -1, np.int32))  # or the others would wait for ever
+        raise
+    sizes = of_all_hosts(batch[MEDIA_SIZES])
+    if sizes.min() < 0:
+        raise ValueError("The media of another host do not fit into image_shapes. Its error says which.")
+    arrays = {name: _global(np.array(batch[name]), _layout(name, sharding)) for name in batch if name not in names}
+    for name, counts in zip(names, sizes.reshape(parts, -1, len(names)).sum(axis=1).T, strict=True):
+        if counts.sum() > len(batch[name]):
+            raise ValueError(
+                f"The step has {counts.sum()} entries of {name}, which do not fit into {batch[name].shape}. Give a "
+                "larger shape, or lower max_segments."
+            )
+        blocks = np.zeros((len(own), *batch[name].shape), batch[name].dtype)
+        for block, part, entries in zip(blocks, own, np.split(batch[name], np.cumsum(counts[own])), strict=False):
+            block[counts[:part].sum() :][: len(entries)] = entries
+        arrays[name] = jax.jit(_added, out_shardings=_replicated(sharding))(_global(blocks, _by_rows(sharding)))
+    return arrays
+
+
+def _added(blocks: jax.Array) -> jax.Array:
+    return blocks.any(axis=0) if blocks.dtype == bool else blocks.sum(axis=0, dtype=blocks.dtype)
+
+
+def _holds_all_rows(sharding: NamedSharding) -> bool:
+    own, parts = _row_parts(sharding)
+    return len(own) == parts
+
+
+def _layout(name: str, sharding: NamedSharding) -> NamedSharding:
+    """For an array with a row axis. Some have no axis of slots."""
+    return _by_rows(sharding) if name == MEDIA_SIZES or name.startswith(EXTRA_MARK) else sharding
+
+
+def _replicated(sharding: NamedSharding) -> NamedSharding:
+    return sharding.update(spec=PartitionSpec())
 
 
 def _by_rows(sharding: NamedSharding) -> NamedSharding:

@@ -36,7 +36,7 @@ BATCH_KEYS: Mapping[str, BatchKey] = {
     "preferred": BatchKey(np.int32, 0),  # with preferences, 1 on a chosen or desirable example
     "example_ids": BatchKey(np.int32, 0),  # with shared prefixes, in place of `segment_ids`: whose loss a slot carries
     "subtree_end": BatchKey(np.int32, "next index"),  # query `q` sees key `k` where `k <= q < subtree_end[k]`
-    # With images: how much of the first axis of each processor array a row owns, the arrays sorted by name.
+    # With media: how much of the first axis of each processor array a row owns, the arrays sorted by name.
     MEDIA_SIZES: BatchKey(np.int32, 0, "rows"),
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,13 @@ Batch: TypeAlias = dict[str, NDArray[Any]]
 count from 0 in each example, and `segment_ids` number a row's examples from 1. `turnpack/keys.py` declares every key.
 """
 
-Picture: TypeAlias = str | bytes
-"""An image that is not decoded yet: the absolute path of its file, or that file's bytes."""
+MediaKind: TypeAlias = Literal["image", "audio", "video"]
+
+MediaFile: TypeAlias = str | bytes
+"""An image or a clip that is not decoded yet: the absolute path of its file, or that file's bytes."""
+
+MediaSource: TypeAlias = MediaFile | tuple[MediaFile, ...]
+"""One file or, for a video that is given as a list of frames, the file of each."""
 
 _MAX_ID = 2**31 - 1
 _NO_EXTRAS: Extras = {}
@@ -34,6 +39,7 @@ class Message(TypedDict):
     """One message, in OpenAI's shape. Further keys reach the template as they are.
 
     `content` is a string, or a list of `{"type": "text", "text": ...}` and `{"type": "image", "image": ...}`.
+    Audio and video are parts like an image.
     A call is `{"type": "function", "function": {"name": ..., "arguments": {...}}}`, with or without an `id`.
     A text part may have a `weight` of its own. A tool's result that was an object or a list is JSON text in `content`,
     and keeps its value under `_result`.
@@ -103,40 +109,84 @@ def origin_in(conversation: object) -> Origin | None:
     return origin if isinstance(origin, Origin) else None
 
 
-@dataclass(frozen=True, slots=True)
-class Image:
-    """An image of an Example, its size in pixels, and the tokens `start:stop` that stand for it.
-
-    In a Corpus, a file also has the `checksum` of its bytes.
-    """
-
-    picture: Picture
+class ImageShape(NamedTuple):
     width: int
     height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height} pixels"
+
+
+class AudioShape(NamedTuple):
+    """The length of a clip at the processor's sampling rate."""
+
+    samples: int
+    rate: int
+
+    def __str__(self) -> str:
+        return f"{self.samples / self.rate:.1f} s"
+
+
+class VideoShape(NamedTuple):
+    """A video, and the frames that were chosen from it.
+
+    Attributes:
+        total: How many frames it has.
+        fps: Their rate, which a list of frames may lack.
+        frames: The numbers of the chosen ones.
+        seeks: For each of those, the timestamps of its key frame and of itself, if the file has an index.
+    """
+
+    width: int
+    height: int
+    total: int
+    fps: float | None
+    frames: tuple[int, ...]
+    seeks: tuple[tuple[int, int], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{len(self.frames)} of {self.total} frames at {self.width}x{self.height}"
+
+
+MediaShape: TypeAlias = ImageShape | AudioShape | VideoShape
+
+
+@dataclass(frozen=True, slots=True)
+class MediaItem:
+    """An image or a clip of an Example, and the tokens `start:stop` that stand for it.
+
+    Attributes:
+        shape: All that its tokens depend on.
+        checksum: That of its bytes, by which a replaced file is noticed. Old folders lack it.
+    """
+
+    kind: MediaKind
+    source: MediaSource
+    shape: MediaShape
     start: int
     stop: int
     checksum: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Pixels:
-    """What a processor makes of one example's images.
+class MediaArrays:
+    """What a processor makes of one example's media.
 
     Attributes:
-        arrays: Arrays that are joined along their first axis, such as `pixel_values`.
+        joined: Arrays that a batch joins along their first axis, such as `pixel_values` and `input_features`.
         per_token: Arrays with one entry for each token of the example, such as `token_type_ids`.
     """
 
-    arrays: Mapping[str, NDArray[Any]]
+    joined: Mapping[str, NDArray[Any]]
     per_token: Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """An Example's images, and the function that makes their pixels when a batch is built."""
+    """An Example's media in the order of their tokens, and the function that makes their arrays for a batch."""
 
-    images: Sequence[Image]
-    load: Callable[["Example"], Pixels] = field(compare=False, repr=False)
+    items: Sequence[MediaItem]
+    load: Callable[["Example"], MediaArrays] = field(compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -150,7 +200,7 @@ class Example:
         weights: float32 `[n]`.
         origin: The row that it came from.
         turn_ends: For each answer, the number of tokens up to its end: where it can be cut.
-        media: Its images, if it has any.
+        media: Its images, audio and video, if it has any.
         extras: Further numbers by name, each a scalar, `[n]` or `[n, k]`, and not shifted either. Whole numbers become
             int32, and others float32.
         preference: Its part in a group that `prepare(preferences=True)` made: `preferred`, `place` and `size`.
@@ -213,7 +263,7 @@ def _token_ids(given: Any) -> NDArray[np.int32]:
 
 
 class ExampleArrays:
-    """The arrays of an Example without images, which is all that a batch needs and far quicker to make."""
+    """The arrays of an Example without media, which is all that a batch needs and far quicker to make."""
 
     __slots__ = ("extras", "preference", "tokens", "weights")
     origin = media = None

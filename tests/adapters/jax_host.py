@@ -1,5 +1,6 @@
 """One of two hosts of two devices each. `test_jax.py` starts both."""
 
+import dataclasses
 import sys
 
 import jax
@@ -9,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import turnpack
 from tests.adapters.samples import many
+from turnpack.values import Media, MediaArrays
 from turnpack_adapters.jax import host_batches, to_jax
 
 address, host = sys.argv[1], int(sys.argv[2])
@@ -50,6 +52,33 @@ with pytest.raises(ValueError, match="has 6 rows, but the sharding cuts them int
 pictured = host_batches(whole, split)[0] | {"pixel_values": np.ones((1, 3)), "media_sizes": np.ones((4, 1), np.int32)}
 with pytest.raises(ValueError, match="only some images"):
     to_jax(pictured, split)
+
+
+# With fixed shapes, the hosts together give what one host gives for the whole step, also where one has no media.
+def arrays_of(example):
+    count, value = len(example) % 3, int(example.tokens.sum())
+    clips = {"input_features": np.full((count, 1 + value % 4), value, np.float32), "mask": np.ones((count, 2), bool)}
+    joined = clips if count else {"pixel_values": np.full((1, 2), -value, np.float32)}
+    return MediaArrays(joined, {"token_type_ids": np.ones(len(example), np.int32)})
+
+
+media = Media([], arrays_of)
+examples = [dataclasses.replace(example, media=None if at % 3 else media) for at, example in enumerate(many())]
+mixed = turnpack.batches(examples, seq_len=16, global_batch_size=8)
+shapes = {"input_features": ((24, 4), "float32"), "mask": ((24, 2), bool), "pixel_values": ((12, 2), "float32")}
+shapes = {name: jax.ShapeDtypeStruct(*like) for name, like in (shapes | {"token_type_ids": ((8, 16), "int32")}).items()}
+for mesh, spec, _ in LAYOUTS[1], LAYOUTS[2], LAYOUTS[5]:
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    gathered = jax.jit(lambda batch: batch, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    for step, batch in enumerate(host_batches(mixed, sharding)):
+        found, wanted = gathered(to_jax(batch, sharding, image_shapes=shapes)), to_jax(mixed[step], image_shapes=shapes)
+        np.testing.assert_equal(jax.device_get(found), jax.device_get(wanted))
+for count in 2, 3:  # too many for the step, and too many for one host alone
+    rows = host_batches(whole, split)[0]
+    if host == 0 or count == 2:
+        rows |= {"pixel_values": np.ones((count, 2)), "media_sizes": np.array([[count], [0], [0], [0]], np.int32)}
+    with pytest.raises(ValueError, match="not fit into"):
+        to_jax(rows, split, image_shapes={"pixel_values": jax.ShapeDtypeStruct((2, 2), np.float32)})
 
 # Image arrays are whole on every device, whatever the rows' sharding.
 across = NamedSharding(Mesh(square, ("sequence", "data")), PartitionSpec("data", "sequence"))

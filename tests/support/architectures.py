@@ -1,6 +1,7 @@
 """Tiny random models of transformers, and what they give on each example alone."""
 
 import re
+from unittest import mock
 
 import torch
 import transformers
@@ -78,6 +79,7 @@ def tiny_with_images(family, processor, attention="sdpa"):
             "qwen3_vl": {"hidden_size": 16, "out_hidden_size": 32, "deepstack_visual_indexes": [0]},
         }[family]
         options = {"image_token_id": ids("<|image_pad|>"), "vision_start_token_id": ids("<|vision_start|>")}
+        options["video_token_id"] = ids("<|video_pad|>")
         config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
@@ -85,6 +87,41 @@ def tiny_with_images(family, processor, attention="sdpa"):
         if parameter.ndim > 1 and not parameter.any():  # or the pixels would not count
             parameter.data.normal_(std=0.2)
     return model.train()
+
+
+def tiny_with_audio(family, processor):
+    """A model that suits `tests.support.clips.audio_processor`."""
+    size = len(processor.tokenizer)
+    text = {"vocab_size": size, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    if family == "qwen2_audio":
+        tower = {"num_mel_bins": 16, "d_model": 16, "encoder_ffn_dim": 16, "encoder_layers": 1}
+        tower |= {"encoder_attention_heads": 2, "max_source_positions": 100, "initializer_range": 0.2}
+        config = transformers.Qwen2AudioConfig(
+            audio_config=tower, text_config=text, audio_token_index=processor.audio_token_id
+        )
+        return transformers.Qwen2AudioForConditionalGeneration(config).train()
+    text |= {"head_dim": 16, "vocab_size_per_layer_input": size, "hidden_size_per_layer_input": 4, "laurel_rank": 4}
+    text |= {"num_kv_shared_layers": 0, "layer_types": ["sliding_attention", "full_attention"]}
+    tower = {"input_feat_size": 32, "hidden_size": 16, "conf_num_attention_heads": 2, "conf_num_hidden_layers": 1}
+    tower |= {"sscp_conv_channel_size": (4, 4), "vocab_offset": size - 3, "vocab_size": 3}
+    config = transformers.Gemma3nConfig(
+        text_config=text,
+        audio_config=tower,
+        vision_config={"hidden_size": 16, "vocab_offset": size - 6, "vocab_size": 3},
+        audio_soft_tokens_per_image=processor.audio_seq_length,
+        audio_token_id=processor.audio_token_id,
+        image_token_id=processor.image_token_id,
+        initializer_range=0.2,
+    )
+    build = transformers.AutoModel.from_config
+    with mock.patch.object(  # its vision tower needs timm, and no image reaches it
+        transformers.AutoModel,
+        "from_config",
+        lambda own: torch.nn.Identity() if own is config.vision_config else build(own),
+    ):
+        return transformers.Gemma3nForConditionalGeneration(config).train()
 
 
 def outcome(model, loss):

@@ -27,7 +27,7 @@ class Qwen2VLImagesOnly(transformers.Qwen2VLProcessor):
         return None
 
 
-def _tokenizer(tokens, **options):
+def tokenizer_with(tokens, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, **options)
     tokenizer.add_special_tokens({"additional_special_tokens": tokens})
     return tokenizer
@@ -39,13 +39,13 @@ def processor(family):
     if family == "smolvlm":
         return transformers.AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": 1024})
     if family == "qwen2_vl":
-        tokenizer = _tokenizer(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"])
+        tokenizer = tokenizer_with(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"])
         return Qwen2VLImagesOnly(transformers.Qwen2VLImageProcessorPil(), tokenizer, None, template("qwen2_5_vl"))
     if family == "gemma3":
         named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-        tokenizer = _tokenizer(["<start_of_turn>", "<end_of_turn>"], extra_special_tokens=named)
+        tokenizer = tokenizer_with(["<start_of_turn>", "<end_of_turn>"], extra_special_tokens=named)
         pixels = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         return transformers.Gemma3Processor(pixels, tokenizer, template("gemma3"), image_seq_length=9)
-    tokenizer = _tokenizer(["<image>"], add_bos_token=True)
+    tokenizer = tokenizer_with(["<image>"], add_bos_token=True)
     pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
     return transformers.LlavaProcessor(pixels, tokenizer, patch_size=8, chat_template=template("llava_next"))

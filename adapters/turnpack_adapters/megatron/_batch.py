@@ -7,10 +7,9 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 import torch
 
-from turnpack.batching.media import processor_arrays
+from turnpack.batching.media import joined_keys, processor_arrays
 from turnpack.batching.offsets import Offsets, dense_offsets, filled, gapped_offsets, require_unpacked
 from turnpack.batching.prefixes.trees import refuse_trees
-from turnpack.batching.slicing import image_keys
 from turnpack.errors import require_choice, require_count
 from turnpack.values import Batch, Ints
 from turnpack_adapters._extras import needs
@@ -54,7 +53,7 @@ def to_megatron(
         align: The `align` that the batch was made with, which is checked. With 1, padding becomes a sequence
             of its own; Transformer Engine then sees no gaps, and can use its faster kernels.
         max_segments: The most examples in a row. It fixes the size of the offsets and the maxima, for CUDA graphs.
-            A batch with `image_grid_thw` is exempt, as Bridge's models of that kind refuse empty sequences.
+            A batch with `image_grid_thw` or `video_grid_thw` is exempt, as those models refuse empty sequences.
 
     >>> from turnpack import Example, collate
     >>> inputs = to_megatron(collate([[Example([5, 6, 7], [0, 1, 1]), Example([8, 9], [0, 1])]], align=4))
@@ -74,15 +73,15 @@ def to_megatron(
     if dialect == "megatron_lm":
         return _inputs(batch, device) | _megatron_lm(segments, max_segments, device)
 
-    if "image_grid_thw" in batch:
+    if "image_grid_thw" in batch or "video_grid_thw" in batch:
         max_segments = None
     offsets = dense_offsets(segments) if align == 1 else gapped_offsets(segments)
     # A CUDA graph needs the same keys in every batch, whether or not this one has gaps.
     gaps = align != 1 and (offsets.has_gaps or max_segments is not None)
     size = len(offsets.physical) if max_segments is None else len(segments) * (max_segments + 1) + 1
     longest = offsets.longest if max_segments is None else segments.shape[1]
-    images = image_keys(batch)
-    inputs = _inputs({name: array if name in images else array.reshape(1, -1) for name, array in batch.items()}, device)
+    joined = joined_keys(batch)
+    inputs = _inputs({name: array if name in joined else array.reshape(1, -1) for name, array in batch.items()}, device)
     if dialect != "legacy":
         inputs |= _current(offsets, gaps, size, longest, device)
     if dialect != "current":
@@ -142,8 +141,10 @@ def _inputs(batch: Batch, device: Device) -> dict[str, Any]:
     }
     inputs: dict[str, Any] = tensors(arrays, device)
     inputs["input_ids"] = inputs["tokens"]
-    if image_keys(batch):
+    if joined_keys(batch):
         inputs["visual_inputs"] = VisualInputs(**tensors(processor_arrays(batch), device))
+    if "input_features" in batch:  # Bridge's audio step reads the same kind of object under this name
+        inputs["audio_inputs"] = inputs["visual_inputs"]
     return inputs
 
 

@@ -112,7 +112,7 @@ def _encoded(row: Mapping[str, Any], number: int, chat: "turnpack.ChatFormat", l
     except RowError as error:
         raise error.at(Origin(number)) from None
     if example.media:
-        text = "The row has an image, but this collate function is for text. Use ChatProvider or to_megatron."
+        text = "The row has media, but this collate function is for text. Use ChatProvider or to_megatron."
         raise DataError(text, reason="image", origin=Origin(number))
     return example
 

@@ -103,7 +103,7 @@ class _Rows:
         )
         inputs = to_megatron(batch, packed=self.packed, dialect="megatron_lm", max_segments=self.max_segments)
         if "visual_inputs" in inputs:
-            raise ValueError(f"Sample {index} has an image, but Megatron-LM's GPT step takes none. Use ChatProvider.")
+            raise ValueError(f"Sample {index} has media, but Megatron-LM's GPT step takes none. Use ChatProvider.")
         return {name: inputs[name][0] for name in _KEYS if name in inputs}
 
 

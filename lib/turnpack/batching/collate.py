@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from turnpack.batching.pictures import pixels_of
+from turnpack.batching.media import media_batch
 from turnpack.batching.table import common_fields, group_places
 from turnpack.errors import require_count
 from turnpack.fields import Fields
-from turnpack.keys import BATCH_KEYS, MEDIA_SIZES, extra_marks
-from turnpack.values import Batch, Example, ExampleArrays, Ints, Pixels
+from turnpack.keys import BATCH_KEYS, extra_marks
+from turnpack.values import Batch, Example, ExampleArrays, Ints
 
 
 def collate(rows: Sequence[Sequence[Example]], *, seq_len: int | None = None, pad_id: int = 0, align: int = 1) -> Batch:
@@ -107,12 +107,12 @@ def lay_out(
             else:
                 flat[name][start : start + len(example)] = values
     batch = {name: array.reshape(*shape, *array.shape[1:]) for name, array in flat.items()}
-    pixels = [
-        (owners[i], columns[i], pixels_of(e)) for i, e in enumerate(examples) if isinstance(e, Example) and e.media
+    placed = [
+        (owners[i], columns[i], e.media.load(e)) for i, e in enumerate(examples) if isinstance(e, Example) and e.media
     ]
-    if not pixels:
+    if not placed:
         return batch
-    media = _media(pixels, shape)
+    media = media_batch(placed, shape)
     if clashes := sorted(media.keys() & fields.extras.keys()):
         raise ValueError(
             f"The extra {clashes[0]!r} has the name of one of the processor's arrays. Give it another name."
@@ -129,28 +129,3 @@ def _group_keys(rows: Sequence[Sequence[Example | ExampleArrays]]) -> dict[str, 
     ids = [number for row in rows for number in np.cumsum(group_places(row) == 0)]
     preferred = [example.preference.preferred for row in rows for example in row if example.preference]
     return {"group_ids": np.array(ids, np.int32), "preferred": np.array(preferred, np.int32)}
-
-
-def _media(placed: Sequence[tuple[int, int, Pixels]], shape: tuple[int, int]) -> Batch:
-    """The processor's arrays for examples that start at the given rows and columns."""
-    first = placed[0][2]
-    names = sorted(first.arrays)
-    batch = {name: _joined([pixels.arrays[name] for _, _, pixels in placed]) for name in names}
-    batch |= {name: np.zeros(shape, np.int32) for name in first.per_token}
-    batch[MEDIA_SIZES] = np.zeros((shape[0], len(names)), np.int32)
-    for row, column, pixels in placed:
-        batch[MEDIA_SIZES][row] += [len(pixels.arrays[name]) for name in names]
-        for name, values in pixels.per_token.items():
-            batch[name][row, column : column + len(values)] = values
-    return batch
-
-
-def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Joins along the first axis, padding the others with zeros as processors do for a batch."""
-    inner = np.max([array.shape[1:] for array in arrays], axis=0).astype(int)
-    joined = np.zeros((sum(map(len, arrays)), *inner), arrays[0].dtype)
-    start = 0
-    for array in arrays:
-        joined[(slice(start, start + len(array)), *map(slice, array.shape[1:]))] = array
-        start += len(array)
-    return joined

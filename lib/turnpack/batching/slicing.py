@@ -1,14 +1,13 @@
 """A Batch cut into micro-batches."""
 
-import numpy as np
-
+from turnpack.batching.media import joined_keys, per_token_keys
 from turnpack.errors import require_count
-from turnpack.keys import BATCH_KEYS, EXTRA_MARK, MEDIA_SIZES, extra_keys, processor_keys
+from turnpack.keys import BATCH_KEYS, EXTRA_MARK, MEDIA_SIZES, extra_keys
 from turnpack.values import Batch
 
 
 def micro_batches(batch: Batch, rows: int) -> list[Batch]:
-    """Cuts a Batch into pieces of `rows` rows, each with its own images. The arrays are views.
+    """Cuts a Batch into pieces of `rows` rows, each with its own media. The arrays are views.
 
     >>> from turnpack import Example, collate
     >>> batch = collate([[Example([5, 6], [0, 1])]] * 4)
@@ -23,31 +22,19 @@ def micro_batches(batch: Batch, rows: int) -> list[Batch]:
 
 
 def take_rows(batch: Batch, start: int, stop: int) -> Batch:
-    """Rows `start:stop`, with their images. Rows without any get no image arrays, as in a text batch."""
-    images = image_keys(batch)
-    piece = {name: array[start:stop] for name, array in batch.items() if name not in images}
-    if not images:
+    """Rows `start:stop`, with their media. They get no arrays for a kind of media that they do not have."""
+    names = joined_keys(batch)
+    piece = {name: array[start:stop] for name, array in batch.items() if name not in names}
+    if not names:
         return piece
     if not piece[MEDIA_SIZES].any():
         return {name: array for name, array in piece.items() if name != MEDIA_SIZES and not name.startswith(EXTRA_MARK)}
     before, within = batch[MEDIA_SIZES][:start].sum(0), piece[MEDIA_SIZES].sum(0)
-    return piece | {name: batch[name][at : at + n] for name, at, n in zip(images, before, within, strict=True)}
-
-
-def image_keys(batch: Batch) -> list[str]:
-    """The processor's arrays that have no row axis, in the order of the columns of `media_sizes`."""
-    if MEDIA_SIZES not in batch:
-        return []
-    return sorted(set(processor_keys(batch)) - set(per_token_keys(batch)))
+    own = {name: batch[name][at : at + n] for name, at, n in zip(names, before, within, strict=True) if n}
+    return piece | own | {MEDIA_SIZES: piece[MEDIA_SIZES][:, within > 0]}
 
 
 def slot_keys(batch: Batch) -> list[str]:
     """The arrays that have a value for each slot."""
     declared = [name for name, key in BATCH_KEYS.items() if name in batch and key.axis == "slots"]
     return [*declared, *extra_keys(batch), *per_token_keys(batch)]
-
-
-def per_token_keys(batch: Batch) -> list[str]:
-    """The processor's arrays that are packed with the tokens: int32, and zero on padding."""
-    shape = batch["tokens"].shape
-    return [name for name in processor_keys(batch) if batch[name].shape == shape and batch[name].dtype == np.int32]

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from turnpack.chat import loading
 from turnpack.chat.internals import FormatInternals
+from turnpack.chat.media.processor import MediaProcessor
 from turnpack.chat.spans.finder import RESERVED
 from turnpack.chat.template.compiled import Template
 from turnpack.chat.tokenizer.description import Description
 from turnpack.chat.tokenizer.encoder import encoder_for
-from turnpack.chat.vision import Vision
 from turnpack.errors import TemplateError
 from turnpack.rows.limits import json_value
 
@@ -35,6 +35,8 @@ class ChatFormat:
             text too.
         generation_blocks: Train on the template's `{% generation %}` blocks, instead of deriving the mask.
         date: What the template is told is today. It is fixed, so that tomorrow's batches equal today's.
+        video_sampling: How frames are chosen from a video file, as in `{"fps": 1}` or `{"num_frames": 8}`. These go
+            to the video processor's `sample_frames`. By default the processor chooses as it would for a chat.
 
     Attributes:
         pad_id: The tokenizer's pad token, else its EOS, else 0.
@@ -51,12 +53,15 @@ class ChatFormat:
         as_text: Collection[str] = (),
         generation_blocks: bool = False,
         date: datetime.date = _DATE,
+        video_sampling: Mapping[str, Any] | None = None,
     ) -> None:
         processor, tokenizer = loading.unwrap(tokenizer)
         variables = json_value(template_kwargs or {}, "template_kwargs")
         tools = variables.pop("tools", None)
         if taken := RESERVED.intersection(variables):
             raise ValueError(f"template_kwargs cannot set {sorted(taken)}: turnpack sets that itself.")
+        if not isinstance(sampling := json_value(video_sampling or {}, "video_sampling"), dict):
+            raise TypeError(f"video_sampling must be a dict such as {{'fps': 1}}, but is {video_sampling!r}.")
         if not isinstance(date, datetime.date):
             raise TypeError(f"date must be a datetime.date, but is {date!r}.")
 
@@ -73,17 +78,19 @@ class ChatFormat:
         if generation_blocks and not all(template.has_blocks for template in templates.values()):
             raise TemplateError("generation_blocks=True, but the template has no {% generation %} block. Leave it out.")
 
+        placeholders = [] if processor is None else list(map(str, processor.all_special_multimodal_tokens))
         self._internals = FormatInternals(
             given=loading.Held((processor, tokenizer)),
             encoder=encoder,
-            vision=Vision(loading.Held(processor)) if getattr(processor, "image_token", None) else None,
+            media=MediaProcessor(loading.Held(processor), sampling) if placeholders else None,
+            has_own_template=template is None,
             templates=templates,
             template_kwargs=variables,
             tools=tools,
             special_tokens={name: value for name, value in tokenizer.special_tokens_map.items() if value},
             bos_id=bos_id,
             is_processor=processor is not None,
-            placeholders=[] if processor is None else list(map(str, processor.all_special_multimodal_tokens)),
+            placeholders=placeholders,
             fold_system=fold_system,
             allow_special=allow_special,
             as_text=as_text,

@@ -4,17 +4,19 @@ import dataclasses
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from turnpack.chat.loading import Held
+from turnpack.chat.media.processor import MediaProcessor
+from turnpack.chat.media.refusals import no_processor
 from turnpack.chat.spans.finder import SpanFinder
 from turnpack.chat.spans.lexer import StringFinder
 from turnpack.chat.template.compiled import Template
 from turnpack.chat.tokenizer.encoder import Encoder
-from turnpack.chat.vision import Vision
 from turnpack.errors import NO_TEMPLATE, TemplateError
+from turnpack.values import MediaKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,16 +25,18 @@ class FormatInternals:
 
     Attributes:
         given: Gives the processor, or `None`, and the tokenizer of transformers.
+        has_own_template: The user has chosen no template, so the processor may choose one for a row with media.
         templates: The `default` template and, if rows with tools get another, `tool_use`. A base model has neither.
         tools: The tools of `template_kwargs`, for rows that have none of their own.
         special_tokens: The tokenizer's named tokens, such as `eos_token`.
         bos_id: The BOS, if the tokenizer puts one before a text.
-        placeholders: The tokens that a processor replaces with those of an image.
+        placeholders: The tokens that a processor replaces with those of an image or a clip.
     """
 
     given: Held
     encoder: Encoder
-    vision: Vision | None
+    media: MediaProcessor | None
+    has_own_template: bool
     templates: Mapping[str, Template]
     template_kwargs: Mapping[str, Any]
     tools: Any
@@ -50,8 +54,13 @@ class FormatInternals:
         """Leaves out what was learnt about the templates, which each process learns again."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def span_finder(self, tools: object) -> SpanFinder:
+    def span_finder(self, tools: object, media: Sequence[MediaKind] = ()) -> SpanFinder:
         """As in transformers, any list of tools chooses the `tool_use` template, even an empty one."""
+        if media:
+            if self.media is None:
+                raise no_processor(media[0])
+            if (source := self.media.template_for(media)) and self.has_own_template:
+                return self._media_span_finder(source)
         if not self.templates:
             raise TemplateError(
                 "This model has no chat template. Pass one as template=, or template='plain' for a built-in one "
@@ -81,20 +90,25 @@ class FormatInternals:
         processor = self.given()[0]
         described = processor and json.dumps(processor.to_dict(), sort_keys=True, default=str)
         tokenizer = self.encoder.description.digest
+        sampling = [self.media.video_sampling] if self.media and self.media.video_sampling else []
         tokens = [self.special_tokens, self.bos_id, pad_id]
-        return [*self.fingerprint_settings(), tokenizer, *tokens, described, self.encoder.is_fast]
+        return [*self.fingerprint_settings(), tokenizer, *tokens, described, self.encoder.is_fast, *sampling]
 
     @functools.cached_property
     def _span_finders(self) -> dict[str, SpanFinder]:
+        return {name: self._new_span_finder(template) for name, template in self.templates.items()}
+
+    @functools.cached_property
+    def _media_span_finder(self) -> Callable[[str], SpanFinder]:
+        return functools.cache(lambda source: self._new_span_finder(Template(source)))
+
+    def _new_span_finder(self, template: Template) -> SpanFinder:
         date = self.date
         defaults = {"strftime_now": lambda format: date.strftime(format), **self.special_tokens, **self.template_kwargs}
-        return {
-            name: SpanFinder(template, defaults, self.encoder.added, self._protected, self.generation_blocks)
-            for name, template in self.templates.items()
-        }
+        return SpanFinder(template, defaults, self.encoder.added, self._protected, self.generation_blocks)
 
     @functools.cached_property
     def _protected(self) -> list[str]:
-        """An image's placeholder stays text even under `allow_special`."""
+        """A placeholder stays text even under `allow_special`."""
         special = [] if self.allow_special else [token for token, flag in self.encoder.added.items() if flag]
         return [*special, *self.as_text, *self.placeholders]

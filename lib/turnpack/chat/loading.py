@@ -11,8 +11,8 @@ from typing import Any, NoReturn, Self
 
 import cloudpickle
 
+from turnpack.chat.media.refusals import no_offsets
 from turnpack.chat.template.compiled import PLAIN
-from turnpack.chat.vision import no_image_offsets
 from turnpack.errors import TemplateError
 from turnpack.rows.limits import listed
 
@@ -49,7 +49,7 @@ class Held:
 
 @dataclass(frozen=True)
 class _TextOnly:
-    """A processor of a transformers that is too old to say where images go. Its template still serves for text."""
+    """A processor of a transformers that is too old to say where media go. Its template still serves for text."""
 
     processor: Any
     chat_template: str | Mapping[str, str] | None
@@ -65,7 +65,15 @@ class _TextOnly:
         return self.processor.to_dict()
 
     def __call__(self, **inputs: Any) -> NoReturn:
-        raise no_image_offsets(self.processor)
+        raise no_offsets(self.processor, "image")
+
+    @property
+    def audio_token(self) -> NoReturn:
+        raise no_offsets(self.processor, "audio")
+
+    @property
+    def video_token(self) -> NoReturn:
+        raise no_offsets(self.processor, "video")
 
 
 def load(name: str, options: Mapping[str, Any]) -> Any:
@@ -114,7 +122,7 @@ def unwrap(given: Any) -> tuple[Any, Any]:
         if hasattr(type(layer), "backend_tokenizer"):
             return processor, layer
         if hasattr(type(layer), "from_args_and_dict"):  # as every processor of transformers has
-            processor = layer if _locates_images() else _TextOnly.of(layer)
+            processor = layer if _locates_media() else _TextOnly.of(layer)
     if isinstance(given, str | os.PathLike):
         advice = "Use ChatFormat.from_pretrained for a name or a folder."
     elif _uses_mistral_common(given):
@@ -129,7 +137,7 @@ def unwrap(given: Any) -> tuple[Any, Any]:
     raise TypeError(f"ChatFormat cannot use a {type(given).__name__}. {advice}")
 
 
-def _locates_images() -> bool:
+def _locates_media() -> bool:
     import transformers
 
     return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 15)

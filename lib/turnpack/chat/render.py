@@ -9,11 +9,11 @@ from turnpack.chat.token_rows import render_ids
 from turnpack.chat.unused import unused_message_keys, unused_variables
 from turnpack.chat.values import Messages, Rendered, Turn
 from turnpack.chat.variables import VARIABLE_COLUMNS, template_for
-from turnpack.errors import NO_TEMPLATE, DataError, RowError, TemplateError
+from turnpack.errors import NO_TEMPLATE, RowError, TemplateError
 from turnpack.notes import Note
 from turnpack.rows.formats.token_ids import holds_ids
+from turnpack.rows.media.kinds import media_parts
 from turnpack.rows.messages.tool_definitions import undeclared_calls
-from turnpack.values import Picture
 
 _LITERALS = Note(
     "special-token text kept as text",
@@ -37,26 +37,20 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
 
 def prompt_for(chat: ChatFormat, conversation: Mapping[str, Any], index: int) -> str | None:
     """What a server would give the model for it to write this message; `None` if the template refuses."""
-    finder, variables = template_for(chat, conversation)
     before = conversation["messages"][:index]
+    finder, variables = template_for(chat, conversation, [part["type"] for _, part in media_parts(before)])
     return finder.text(_fold_system(before) if internals_of(chat).fold_system else before, variables, prompt=True)
 
 
 def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     internals = internals_of(chat)
     messages = _fold_system(conversation["messages"]) if internals.fold_system else conversation["messages"]
-    finder, variables = template_for(chat, conversation)
-    weights, pictures, is_plain = None, [], True
+    weights, media, is_plain = None, [], True
     for message in messages:
         if len(message) > 2 or type(message["content"]) is list:
-            weights, pictures, is_plain = _weights(messages), _pictures(messages), False
+            weights, media, is_plain = _weights(messages), [part for _, part in media_parts(messages)], False
             break
-    if pictures and internals.vision is None:
-        raise DataError(
-            "The row has an image, but this ChatFormat has no processor for images. Use a vision-language model, "
-            "with the `images` extra, transformers>=5.15, and torchvision if its processor needs that.",
-            reason="image without a processor",
-        )
+    finder, variables = template_for(chat, conversation, [part["type"] for part in media] if media else ())
     weigh_context = weights is not None and any(m.get("weight", 1) != 1 and m["role"] != "assistant" for m in messages)
     folded = len(conversation["messages"]) - len(messages)
     try:
@@ -82,8 +76,8 @@ def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
         and not text.startswith(internals.special_tokens["bos_token"])
     )
     rendered = Rendered(text, turns, weights, literals, add_bos, notes, parts)
-    if pictures and internals.vision:
-        return internals.vision.expand(rendered, escaped, pictures, internals.added_tokens)
+    if media and internals.media:
+        return internals.media.expand(rendered, escaped, media, internals.added_tokens)
     return rendered
 
 
@@ -97,11 +91,6 @@ def _is_muted(message: Mapping[str, Any]) -> bool:
     if not has_weighted_parts(message) or "tool_calls" in message or "reasoning_content" in message:
         return False
     return not any(part.get("weight", 1) for part in message["content"] if part.get("text"))
-
-
-def _pictures(messages: Messages) -> list[Picture]:
-    contents = (message["content"] for message in messages if type(message["content"]) is list)
-    return [part["image"] for content in contents for part in content if "image" in part]
 
 
 def _fold_system(messages: Messages) -> Messages:

@@ -68,9 +68,9 @@ def _tokenize_texts(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokeniz
             for (start, stop), part in zip(placed, parts[index], strict=False):
                 factors[offsets[index] + start : offsets[index] + stop] = part.weight
         if media := attached[index].media:
-            images = zip(media.images, placed[len(parts[index]) :], strict=True)
-            moved = tuple(dataclasses.replace(image, start=start, stop=stop) for image, (start, stop) in images)
-            attached[index] = attached[index]._replace(media=dataclasses.replace(media, images=moved))
+            items = zip(media.items, placed[len(parts[index]) :], strict=True)
+            moved = tuple(dataclasses.replace(item, start=start, stop=stop) for item, (start, stop) in items)
+            attached[index] = attached[index]._replace(media=dataclasses.replace(media, items=moved))
 
     kept = table[:, 2] != _NO_TURN
     starts, stops = (spans + offsets[owners, None])[kept].T
@@ -113,6 +113,6 @@ def _joined(parts: Sequence[Tokenized]) -> Tokenized:
 
 
 def _other_spans(rendered: Rendered) -> list[tuple[int, int]]:
-    """Those of its weighted parts, and then those of its images."""
-    images = rendered.attached.media.images if rendered.attached.media else ()
-    return [*((part.start, part.stop) for part in rendered.parts), *((image.start, image.stop) for image in images)]
+    """Those of its weighted parts, and then those of its media."""
+    items = rendered.attached.media.items if rendered.attached.media else ()
+    return [*((part.start, part.stop) for part in rendered.parts), *((item.start, item.stop) for item in items)]

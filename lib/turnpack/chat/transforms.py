@@ -27,7 +27,7 @@ from turnpack.values import Example, origin_in
 class Render:
     """A Conversation to its text, with the places of its answers.
 
-    A row that no `Normalize` has read is read as by one without options, which guards the paths of its images.
+    A row that no `Normalize` has read is read as by one without options, which guards the paths of its media.
 
     Attributes:
         on_error: `"skip"` gives `None` for a row that the template cannot render whole.

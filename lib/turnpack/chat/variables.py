@@ -1,6 +1,6 @@
 """What a row gives the template beside its messages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from turnpack.chat.format import ChatFormat, internals_of
@@ -9,11 +9,14 @@ from turnpack.chat.values import Variables
 from turnpack.errors import DataError
 from turnpack.rows.coerce import as_list, is_empty
 from turnpack.rows.limits import json_value
+from turnpack.values import MediaKind
 
 VARIABLE_COLUMNS = frozenset({"chat_template_kwargs", "documents"})
 
 
-def template_for(chat: ChatFormat, conversation: Mapping[str, Any]) -> tuple[SpanFinder, Variables]:
+def template_for(
+    chat: ChatFormat, conversation: Mapping[str, Any], media: Sequence[MediaKind] = ()
+) -> tuple[SpanFinder, Variables]:
     """The template that transformers would choose for this row, and the row's variables.
 
     Tables hold an empty list of tools for rows that have none. So it reaches only a model's `tool_use` template,
@@ -22,7 +25,7 @@ def template_for(chat: ChatFormat, conversation: Mapping[str, Any]) -> tuple[Spa
     tools = conversation.get("tools") or internals_of(chat).tools
     if tools is None and "tools" in conversation and "tool_use" in internals_of(chat).templates:
         tools = []
-    finder = internals_of(chat).span_finder(tools)
+    finder = internals_of(chat).span_finder(tools, media)
     variables = {} if tools is None else {"tools": tools}
     if len(conversation) == 1 or VARIABLE_COLUMNS.isdisjoint(conversation):
         return finder, variables

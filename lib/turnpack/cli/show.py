@@ -70,10 +70,9 @@ def marked(example: Example, tokenizer: Any, *, fold: bool = False, brief: int |
 
 
 def _stretches(example: Example, tokenizer: Any) -> Iterator[tuple[float, str]]:
-    images = example.media.images if example.media else ()
     kinds: list[Any] = example.weights.tolist()
-    for image in images:
-        kinds[image.start : image.stop] = [image] * (image.stop - image.start)
+    for item in example.media.items if example.media else ():
+        kinds[item.start : item.stop] = [item] * (item.stop - item.start)
     ids, start = example.tokens.tolist(), 0
     for kind, run in itertools.groupby(kinds):
         stop = start + len(list(run))
@@ -85,5 +84,5 @@ def _stretches(example: Example, tokenizer: Any) -> Iterator[tuple[float, str]]:
             )
             yield kind, text.removeprefix(before)
         else:
-            yield 0.0, f"[image: {stop - start} tokens]"
+            yield 0.0, f"[{kind.kind}: {stop - start} tokens{'' if kind.kind == 'image' else f', {kind.shape}'}]"
         start = stop

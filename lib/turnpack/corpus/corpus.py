@@ -43,7 +43,7 @@ class Corpus(Tabulated[Selection]):
 
         Args:
             folder: A local path, or an fsspec URL such as `"s3://bucket/corpus"`.
-            chat: Images go through its processor, and by default through the one that is stored with them.
+            chat: Media go through its processor, and by default through the one that is stored with them.
             storage_options: For a URL, the arguments of its fsspec file system.
             cache: The local folder into which a URL's shards are fetched when they are first needed. By default it
                 is `$TURNPACK_CACHE`, or else `~/.cache/turnpack`.
@@ -52,7 +52,7 @@ class Corpus(Tabulated[Selection]):
         """
         place = folder_at(folder, storage_options, Cache.at(cache, cache_limit))
         manifest = read_manifest(place)
-        selection = load(place, manifest, internals_of(chat).vision if chat else None)
+        selection = load(place, manifest, internals_of(chat).media if chat else None)
         check_bytes(place, manifest)
         return Corpus(selection)
 

@@ -91,6 +91,6 @@ def _first_equal(keys: NDArray[np.uint64], firsts: Ints) -> Ints:
 def _file_keys(table: Selection, indices: Ints) -> NDArray[np.uint64]:
     """A hash of the bytes of each example's media files, and 0 for an example without media."""
     located = table.locate(indices.tolist())
-    found = (shard.metadata[inner].images if shard.has_images else () for shard, inner in located)
-    texts = (" ".join(image.checksum or "" for image in images).encode() for images in found)
+    found = (shard.metadata[inner].media if shard.has_media else () for shard, inner in located)
+    texts = (" ".join(item.checksum or "" for item in media).encode() for media in found)
     return np.fromiter((xxhash.xxh3_64_intdigest(text) if text else 0 for text in texts), np.uint64, len(indices))

@@ -51,17 +51,17 @@ def _copy(example: Example, number: int) -> Example:
 
 
 def _shards(groups: Iterable[Sequence[Example]]) -> Iterator[Shard]:
-    """One shard, unless the images have different processors."""
+    """One shard, unless the media have different processors."""
     parts: list[FlatExamples] = []
-    pixels: LoadMedia | None = None
+    load_media: LoadMedia | None = None
     for group in groups:
-        own = next((example.media.load for example in group if example.media), pixels)
-        if pixels and own != pixels:
-            yield make_shard(parts, pixels)
+        own = next((example.media.load for example in group if example.media), load_media)
+        if load_media and own != load_media:
+            yield make_shard(parts, load_media)
             parts = []
         parts.append(_flat(group))
-        pixels = own
-    yield make_shard(parts, pixels)
+        load_media = own
+    yield make_shard(parts, load_media)
 
 
 def _flat(group: Sequence[Example]) -> FlatExamples:
@@ -75,7 +75,7 @@ def _flat(group: Sequence[Example]) -> FlatExamples:
         lengths=np.array([len(example) for example in group]),
         ends=np.array([end for example in group for end in example.turn_ends], np.int32),
         end_counts=np.array([len(example.turn_ends) for example in group]),
-        row_keys=[checksum(first.tokens, first.weights, metadata[0].images)] * len(group),
+        row_keys=[checksum(first.tokens, first.weights, metadata[0].media)] * len(group),
         prompt_keys=None if prompt_key is None else [prompt_key] * len(group),
         metadata=metadata,
         extras=[example.extras for example in group],
@@ -84,12 +84,12 @@ def _flat(group: Sequence[Example]) -> FlatExamples:
 
 
 def _metadata(example: Example) -> Metadata:
-    origin, images = origin_of(example, 0), example.media.images if example.media else ()
-    return Metadata(origin.row, origin.file, origin.line, origin.columns, images)
+    origin, media = origin_of(example, 0), example.media.items if example.media else ()
+    return Metadata(origin.row, origin.file, origin.line, origin.columns, media)
 
 
 def _prompt_key(example: Example, metadata: Metadata) -> int | None:
     """The prompt of bare ids is what precedes the first trained token. That of a chat cannot be told from its ids."""
-    if len(example.turn_ends) or metadata.images:
+    if len(example.turn_ends) or metadata.media:
         return None
     return xxhash.xxh3_64_intdigest(example.tokens[: np.flatnonzero(example.weights)[0]].tobytes())

@@ -115,7 +115,7 @@ class Selection:
         vars(self).update({**(state["store"].order if state["store"] else {}), **state})
 
     def read(self, indices: Sequence[int]) -> Sequence[Example | ExampleArrays]:
-        return [shard.example(i) if shard.has_images else shard.arrays(i) for shard, i in self.locate(indices)]
+        return [shard.example(i) if shard.has_media else shard.arrays(i) for shard, i in self.locate(indices)]
 
     def weight_sums(self, indices: Sequence[int]) -> Floats:
         found = self._each(indices, lambda shard: shard.index_column("weight_sums"))

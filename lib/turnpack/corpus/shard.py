@@ -12,12 +12,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from turnpack.batching.pictures import with_checksums
 from turnpack.errors import DataError
 from turnpack.fields import Extra, Extras, Fields, Preference, merged
-from turnpack.values import Example, ExampleArrays, Image, Ints, Media, Origin, Picture, Pixels, fields_of
+from turnpack.values import Example, ExampleArrays, Ints, Media, MediaArrays, MediaItem, MediaSource, Origin, fields_of
 
-LoadMedia: TypeAlias = Callable[[Example], Pixels]
+LoadMedia: TypeAlias = Callable[[Example], MediaArrays]
 IndexColumn: TypeAlias = Literal[
     "lengths", "trained", "weight_sums", "row_keys", "prompt_keys", "checksums", "group_places"
 ]
@@ -31,7 +30,7 @@ class Metadata(NamedTuple):
     file: str | None
     line: int | None
     columns: Mapping[str, Any]
-    images: Sequence[Image]
+    media: Sequence[MediaItem]
     cut: str | None = None
 
     def origin(self, source: str | None = None) -> Origin:
@@ -57,13 +56,13 @@ class Shard:
         trained: For each example, the number of tokens with a weight.
         row_keys: A hash of what its row says, by which `split` chooses a side.
         prompt_keys: A hash of its row's first user message, if that is known.
-        checksums: A hash of its tokens, weights, images, extras and preference.
+        checksums: A hash of its tokens, weights, media, extras and preference.
         fields: Which extras the examples have, and whether they are in groups.
         extras: For each extra, one entry an example if it is a scalar, and else one entry a token.
         preferred: With groups, whether each example is a chosen one.
         group_places: With groups, each example's place in its group.
         group_sizes: With groups, the size of each example's group.
-        pixels: Makes the images' pixels.
+        load_media: Makes the arrays of the media.
         damaged: For a shard on disk, the error to raise when an example does not match its checksum.
     """
 
@@ -78,13 +77,13 @@ class Shard:
     prompt_keys: NDArray[np.uint64] | None
     checksums: NDArray[np.uint64]
     metadata: Sequence[Metadata]
-    has_images: bool
+    has_media: bool
     fields: Fields = field(default_factory=Fields)
     extras: Extras = field(default_factory=dict)
     preferred: Ints | None = None
     group_places: Ints | None = None
     group_sizes: Ints | None = None
-    pixels: LoadMedia | None = None
+    load_media: LoadMedia | None = None
     damaged: Callable[[], Exception] | None = None
 
     def __len__(self) -> int:
@@ -103,20 +102,20 @@ class Shard:
     def example(self, index: int, source: str | None = None) -> Example:
         """Its arrays are read-only views."""
         metadata = self.metadata[index]
-        arrays = self._arrays(index, metadata.images)
+        arrays = self._arrays(index, metadata.media)
         return Example(
             arrays.tokens,
             arrays.weights,
             origin=metadata.origin(source),
             turn_ends=tuple(self.turn_ends(index).tolist()),
-            media=Media(metadata.images, self.pixels) if metadata.images and self.pixels else None,
+            media=Media(metadata.media, self.load_media) if metadata.media and self.load_media else None,
             extras=arrays.extras,
             preference=arrays.preference,
         )
 
     def arrays(self, index: int) -> ExampleArrays:
-        """All that a batch needs of an example, but for its images."""
-        return self._arrays(index, self.metadata[index].images if self.has_images else ())
+        """All that a batch needs of an example, but for its media."""
+        return self._arrays(index, self.metadata[index].media if self.has_media else ())
 
     def turn_ends(self, index: int) -> Ints:
         return self.ends[self.end_offsets[index] : self.end_offsets[index + 1]]
@@ -137,12 +136,12 @@ class Shard:
             preferences=[example.preference for example in examples],
         )
 
-    def _arrays(self, index: int, images: Sequence[Image]) -> ExampleArrays:
+    def _arrays(self, index: int, media: Sequence[MediaItem]) -> ExampleArrays:
         start, stop = self.offsets.item(index), self.offsets.item(index + 1)
         extras = self._extras(index, start, stop) if self.extras else self.extras
         preference = None if self.group_places is None else self._preference(index)
         tokens, weights = self.tokens[start:stop], self.weights[start:stop]
-        if self.damaged and checksum(tokens, weights, images, extras, preference) != self.checksums.item(index):
+        if self.damaged and checksum(tokens, weights, media, extras, preference) != self.checksums.item(index):
             raise self.damaged()
         return ExampleArrays(tokens, weights, extras, preference)
 
@@ -179,7 +178,7 @@ class FlatExamples(NamedTuple):
     preferences: Sequence[Preference | None] = ()
 
 
-def make_shard(parts: Sequence[FlatExamples], pixels: LoadMedia | None) -> Shard:
+def make_shard(parts: Sequence[FlatExamples], load_media: LoadMedia | None) -> Shard:
     """Raises `DataError`, naming the row, if the examples differ in their extras or only some are in groups."""
 
     def joined(name: str, dtype: type) -> Any:
@@ -188,7 +187,6 @@ def make_shard(parts: Sequence[FlatExamples], pixels: LoadMedia | None) -> Shard
     tokens, weights = joined("tokens", np.int32), joined("weights", np.float32)
     offsets = np.append(0, np.cumsum(joined("lengths", np.int64)))
     metadata = [entry for part in parts for entry in part.metadata]
-    metadata = [entry._replace(images=with_checksums(entry.images)) if entry.images else entry for entry in metadata]
     extras = [own for part in parts for own in part.extras or [{}] * len(part.metadata)]
     preferences = [own for part in parts for own in part.preferences or [None] * len(part.metadata)]
     fields = _common_fields(extras, preferences, metadata)
@@ -196,7 +194,7 @@ def make_shard(parts: Sequence[FlatExamples], pixels: LoadMedia | None) -> Shard
         extras = [_as_declared(own, fields.extras) for own in extras]
     token_view, weight_view = memoryview(tokens), memoryview(weights)
     checksums = [
-        checksum(token_view[start:stop], weight_view[start:stop], entry.images, own, preference)
+        checksum(token_view[start:stop], weight_view[start:stop], entry.media, own, preference)
         for (start, stop), entry, own, preference in zip(
             itertools.pairwise(offsets.tolist()), metadata, extras, preferences, strict=True
         )
@@ -213,10 +211,10 @@ def make_shard(parts: Sequence[FlatExamples], pixels: LoadMedia | None) -> Shard
         prompt_keys=None if any(part.prompt_keys is None for part in parts) else joined("prompt_keys", np.uint64),
         checksums=np.array(checksums, np.uint64),
         metadata=metadata,
-        has_images=any(entry.images for entry in metadata),
+        has_media=any(entry.media for entry in metadata),
         fields=fields,
         extras={name: _joined([own[name] for own in extras], extra.dtype) for name, extra in fields.extras.items()},
-        pixels=pixels,
+        load_media=load_media,
     )
     return _with_groups(shard, filter(None, preferences)) if fields.grouped else shard
 
@@ -240,14 +238,14 @@ def fingerprint_of(checksums: Iterable[Any], *settings: Any) -> str:
 def checksum(
     tokens: Any,
     weights: Any,
-    images: Sequence[Image],
+    media: Sequence[MediaItem],
     extras: Extras | None = None,
     preference: Preference | None = None,
 ) -> int:
     """Part of the stored format and of every fingerprint, so it must never change."""
     value = xxhash.xxh3_64_intdigest(weights, xxhash.xxh3_64_intdigest(tokens))
-    for image in images:
-        value = xxhash.xxh3_64_intdigest(picture_key(image.picture), value)
+    for item in media:
+        value = xxhash.xxh3_64_intdigest(_media_key(item), value)
     for name, values in sorted(extras.items()) if extras else ():
         numbers = np.asarray(values, "<f8")  # the same whether a shard stores 1 as a whole number or as a float
         value = xxhash.xxh3_64_intdigest(f"{name} {numbers.shape}".encode() + numbers.tobytes(), value)
@@ -256,9 +254,18 @@ def checksum(
     return value
 
 
-def picture_key(picture: Picture) -> bytes:
-    """An image file counts by its name alone, so that the data may move."""
-    return xxhash.xxh3_64_digest(os.fsencode(os.path.basename(picture)) if isinstance(picture, str) else picture)
+def source_key(source: MediaSource) -> bytes:
+    """A file counts by its name alone, so that the data may move."""
+    if not isinstance(source, str | bytes):
+        return xxhash.xxh3_64_digest(b"".join(map(source_key, source)))
+    return xxhash.xxh3_64_digest(os.fsencode(os.path.basename(source)) if isinstance(source, str) else source)
+
+
+def _media_key(item: MediaItem) -> bytes:
+    """A clip counts by its bytes and its chosen frames. An image counts as it did in the first release."""
+    if item.kind == "image":
+        return source_key(item.source)
+    return json.dumps([item.kind, item.checksum, item.shape[:5]]).encode()
 
 
 def _common_fields(

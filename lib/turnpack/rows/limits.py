@@ -14,6 +14,10 @@ MAX_MESSAGES = 20_000
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 MAX_IMAGE_PIXELS = 64_000_000
+MAX_CLIP_BYTES = 4 * 2**30
+MAX_CLIP_SECONDS = {"audio": 30 * 60, "video": 4 * 60 * 60}
+MAX_FRAMES = 1024  # that are chosen from one video
+MAX_VIDEO_PIXELS = 1_000_000_000  # in those frames together
 
 DECODER = json.JSONDecoder()
 _JSON_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[,\[{]')

@@ -18,7 +18,9 @@ from turnpack.rows.formats.preferences import sides_of
 from turnpack.rows.formats.registry import TURN_COLUMNS, fold_names, take_turns
 from turnpack.rows.formats.token_ids import TOKEN_COLUMNS, holds_ids
 from turnpack.rows.limits import check_depth, wrong_type
-from turnpack.rows.media.images import Access, allow_paths, attach_images, has_allowed_path
+from turnpack.rows.media.attach import allow_paths, attach_media, has_allowed_path
+from turnpack.rows.media.kinds import MEDIA_COLUMNS
+from turnpack.rows.media.sources import Access
 from turnpack.rows.messages.dialects import hermes
 from turnpack.rows.messages.normalize import ROLES, check_count, normalize_messages
 from turnpack.rows.messages.tool_results import pair_results
@@ -71,7 +73,7 @@ class Normalizer:
         return [(normal._replace(notes=[*notes, *normal.notes]), preference) for normal, preference in read]
 
     def read(self, row: Mapping[str, Any], file: str | None = None) -> Normalized:
-        """`file` is the one that holds the row, beside which its images are looked for."""
+        """`file` is the one that holds the row, beside which its media are looked for."""
         notes: list[Note] = []
         if type(row) is dict and len(row) == 1 and type(turns := row.get("messages")) is list and turns:
             return Normalized(self._chat(turns, {}, row, file, notes), notes)  # the commonest row
@@ -101,15 +103,15 @@ class Normalizer:
             plain = plain and type(messages[0]["content"]) is str
         else:
             messages, plain = normalize_messages(turns, self._roles, notes)
-        if plain and "image" not in cells and "images" not in cells:
+        if plain and (not cells or cells.keys().isdisjoint(MEDIA_COLUMNS)):
             return {"messages": messages, **cells}
 
         messages = [result for message in messages for result in hermes.unwrapped(message)]
         check_count(len(messages))
         origin = origin_in(row)  # the rows of a chain know their file, and its blocks do not
         folder = self.media_folder or os.path.dirname(file or (origin and origin.file) or "")
-        attach_images(messages, cells, Access(folder, self.allow_urls, self.allow_any_path))
-        # A column of images follows the results as they were written, so they are put in order only now.
+        attach_media(messages, cells, Access(folder, self.allow_urls, self.allow_any_path))
+        # A column of media follows the results as they were written, so they are put in order only now.
         return {"messages": pair_results(messages, notes), **cells}
 
 
@@ -122,10 +124,10 @@ class Normalize:
 
     Attributes:
         roles: Your own names for the roles, as in `{"narrator": "system"}`.
-        media_folder: The folder that the paths of images are relative to. The default is the data file's folder,
+        media_folder: The folder that the paths of media are relative to. The default is the data file's folder,
             or the current folder for rows that come from no file.
-        allow_urls: Whether to download images that are given as URLs.
-        allow_any_path: Whether to read images that lie outside `media_folder`.
+        allow_urls: Whether to download media that are given as URLs.
+        allow_any_path: Whether to read media that lie outside `media_folder`.
         on_error: With `"skip"`, a row that cannot be read gives `None` and raises nothing.
     """
 
@@ -183,7 +185,7 @@ def normalize(row: Mapping[str, Any]) -> Normalized:
 
 
 def renormalize(conversation: Mapping[str, Any]) -> Normalized:
-    """Checks a Conversation that a user's step may have changed. Its images' paths were checked before."""
+    """Checks a Conversation that a user's step may have changed. Its media's paths were checked before."""
     return _TRUSTING.read(conversation)
 
 

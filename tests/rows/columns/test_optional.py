@@ -66,7 +66,7 @@ def test_template_variables_become_an_object(kwargs):
         ({"messages": [U, A, U], "chosen": A, "rejected": A}, "'completion': 'chosen'"),
         ({"messages": [U, A, U], "response": "A"}, "'completion': 'response'"),
         ({"messages": [U, A], "train_turns": [1]}, "each of the 2 messages"),
-        ({"messages": [U, A], "video": "a.mp4"}, "`video`"),
+        ({"messages": [U, A], "video": "a.mp4"}, "1 video(s)"),
         ({"text": "Once.", "audio": {"path": "a.wav"}}, "`audio`"),
         ({"messages": [U, A], "chat_template_kwargs": [1]}, "an object"),
     ],

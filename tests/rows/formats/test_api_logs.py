@@ -191,12 +191,11 @@ def test_a_result_that_is_marked_as_an_error_is_noted():
         (asking({"type": "image", "source": {"type": "file", "file_id": "f"}}), "image from a file"),
         (answering({"type": "server_tool_use", "name": "web_search"}), "'server_tool_use'"),
         (asking({"image": {"source": {"s3Location": {}}}}), "s3Location"),
-        (gemini({"inlineData": {"mimeType": "audio/wav", "data": ""}}), "'audio/wav'"),
+        (gemini({"inlineData": {"mimeType": "text/csv", "data": ""}}), "'text/csv'"),
         (gemini({"executableCode": {"code": "1"}}), "'executableCode'"),
         ({"input": [U, {"type": "web_search_call"}, A | {"type": "message"}]}, "'web_search_call'"),
         (asking({"type": "input_image", "file_id": "f"}), "'file_id'"),
         ({"request": {"messages": [U, A]}, "response": LOGS["anthropic"][1]}, "the start of an answer"),
-        ({"messages": [U], "choices": [{"message": A}], "audio": "a.wav"}, "`audio`"),
     ],
 )
 def test_what_cannot_be_trained_is_refused_by_name_and_can_be_skipped(refusal, row, found):

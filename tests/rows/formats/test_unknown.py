@@ -78,7 +78,7 @@ def test_text_with_a_system_prompt_becomes_a_chat_or_sets_it_aside(refusal, turn
 
 def test_a_column_of_other_media_can_be_set_aside(refusal, turns):
     row = {"messages": [U, A], "audio": "a.wav"}
-    assert turns(row, **advised(refusal(row), 1)) == SAID
+    assert turns(row, **advised(refusal(row))) == SAID
 
 
 def test_squads_rows_get_their_maker(refusal, turns):

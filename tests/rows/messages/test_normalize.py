@@ -107,8 +107,8 @@ def test_further_keys_reach_the_template():
         (A | {"weight": float("nan")}, "bad weight", "nan"),
         (A | {"weight": "n/a"}, "wrong type", "n/a"),
         (U | {"reasoning_content": "R"}, "wrong role", "user message"),
-        (U | {"content": [{"type": "video", "path": "a.mp4"}]}, "unsupported part", "'video'"),
-        ({"role": "tool", "content": [{"type": "input_audio"}]}, "unsupported part", "'input_audio'"),
+        (U | {"content": [{"type": "video", "path": "a.mp4"}]}, "missing video", "a.mp4"),
+        ({"role": "tool", "content": [{"type": "input_audio", "input_audio": 1}]}, "wrong type", "The audio"),
     ],
 )
 def test_a_bad_message_is_refused_with_its_index_and_what_was_found(refusal, message, reason, found):

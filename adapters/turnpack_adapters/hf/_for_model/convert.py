@@ -7,18 +7,17 @@ import numpy as np
 import torch
 
 from turnpack.batching.labels import IGNORED, unshifted_labels
+from turnpack.batching.media import joined_keys
 from turnpack.batching.prefixes.trees import example_lengths, has_trees
-from turnpack.batching.slicing import image_keys
 from turnpack.values import Batch
 from turnpack_adapters._tensors import Device, as_batch, tensor
 from turnpack_adapters.hf._for_model.layout_search import (
-    VerifiedLayout,
-    choose_for_images,
     choose_for_text,
     find_limits,
     make_probe,
 )
-from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout, roots_only
+from turnpack_adapters.hf._for_model.layouts import UNPACKED, Layout
+from turnpack_adapters.hf._for_model.media import MediaChecks, placeholder_ids
 from turnpack_adapters.hf._for_model.probe import LossKind, Probe
 from turnpack_adapters.hf._for_model.runner import AcceptedArguments, ModelRunner
 from turnpack_adapters.hf._for_model.tree_search import choose_for_trees
@@ -58,7 +57,7 @@ def for_model(model: torch.nn.Module) -> Callable[..., dict[str, Any]]:
 class ExactInputs:
     """Makes inputs under which one model gives each example the logits that it has alone.
 
-    It keeps a reference to the model only if that takes images, in order to test it on the first batch with images.
+    It keeps a reference to the model only if that takes media, in order to test it on the first batch with each kind.
 
     Args:
         probe: Tests the model.
@@ -72,10 +71,7 @@ class ExactInputs:
         self._trees = choose_for_trees(probe, self.limits) if trees else "it has not been tested for them"
         self._name = type(model.base).__name__
         self._accepted, self._vocabulary = AcceptedArguments.of(model.base.forward), _vocabulary_size(model)
-        self._probe: Probe | None = probe if config.get_text_config() is not config else None
-        # The ranks of a sharded model meet their first image at different steps, so they could not probe together.
-        self._is_sharded = model.is_sharded
-        self._with_images: dict[VerifiedLayout, VerifiedLayout] = {}
+        self._media = MediaChecks(probe) if config.get_text_config() is not config else None
 
     def __call__(self, batch: Batch, device: Device, packed: bool = True) -> tuple[Batch, dict[str, Any]]:
         """Returns the batch rearranged into the rows that the model gets, and the model's inputs without labels."""
@@ -85,25 +81,20 @@ class ExactInputs:
                 f"The batch has the token {highest}, but the model has only {self._vocabulary:,} embeddings. Prepare "
                 "the data with this model's tokenizer, or call resize_token_embeddings before for_model."
             )
-        if image_keys(batch) and self._probe is None:
-            raise ValueError("The batch has images, but this model takes only text. Load the whole model.")
+        if joined_keys(batch):
+            if self._media is None:
+                raise ValueError("The batch has media, but this model takes only text. Load the whole model.")
+            batch = self._media.checked(batch)
         layout = self._layout(batch) if packed else UNPACKED
         arranged = layout.arrange(batch)
-        rope_index = self._probe.rope_index if self._probe else None
+        rope_index = self._media.probe.rope_index if self._media else None
         return arranged, self._accepted.keep(layout.inputs(arranged, device, rope_index))
 
     def _layout(self, batch: Batch) -> Layout:
         text = self._trees if has_trees(batch) else self.text
         if isinstance(text, str):
             raise ValueError(f"Shared prefixes cannot be exact on this {self._name}: {text}.")
-        if self._probe is None or not image_keys(batch):
-            return text.for_batch(batch)
-        if text not in self._with_images:
-            # A DataLoader's worker must not run the model.
-            if self._is_sharded or text.layout is UNPACKED or torch.utils.data.get_worker_info():
-                return UNPACKED
-            self._with_images[text] = choose_for_images(self._probe, text, roots_only(batch))
-        return self._with_images[text].for_batch(batch)
+        return (self._media.layout(text, batch) if self._media and joined_keys(batch) else text).for_batch(batch)
 
 
 class _Converter:
@@ -131,6 +122,6 @@ class _Converter:
 
 
 def _vocabulary_size(model: ModelRunner) -> int:
-    """An image's placeholder may lie past the embeddings, as the model replaces it first."""
+    """A placeholder may lie past the embeddings, as the model replaces it first."""
     size = getattr(model.embedding, "num_embeddings", None) or model.base.config.get_text_config().vocab_size
-    return max(size, (getattr(model.base.config, "image_token_id", None) or 0) + 1)
+    return max(size, max(placeholder_ids(model), default=0) + 1)

@@ -7,16 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from turnpack import Batch, collate
+from turnpack import Batch
 from turnpack.batching.prefixes.trees import example_lengths
-from turnpack.batching.slicing import per_token_keys, take_rows
 from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, Layout
 from turnpack_adapters.hf._for_model.length_limits import LengthLimits
 from turnpack_adapters.hf._for_model.masks import Mask4D
-from turnpack_adapters.hf._for_model.probe import SHORT_WIDTH, Probe, SwapTrial
+from turnpack_adapters.hf._for_model.probe import SHORT_WIDTH, Probe
 from turnpack_adapters.hf._for_model.runner import ForwardFailed, ModelRunner
 
 _log = logging.getLogger("turnpack")
@@ -92,23 +90,6 @@ def choose_for_text(probe: Probe, limits: LengthLimits) -> VerifiedLayout:
     return VerifiedLayout(UNPACKED)
 
 
-def choose_for_images(probe: Probe, text: VerifiedLayout, batch: Batch) -> VerifiedLayout:
-    """Checks that the layout for text is exact with images too.
-
-    Only a processor can make a model's pixels, so the test uses a row of the user's own batch. Some models pass their
-    keyword arguments on to the vision tower, where the text's `cu_seqlens` are wrong, so it also tries without them.
-    """
-    trial = _image_trial(probe, batch)
-    without_offsets = tuple(key for key in text.layout.keys if key not in FLASH_ATTENTION_KEYS)
-    for keys in dict.fromkeys([text.layout.keys, without_offsets]):
-        layout = replace(text.layout, keys=keys)
-        has_axes = bool(layout.axes) == bool(probe.rope_index)
-        if has_axes and probe.is_exact(layout, probe.short_trial()) and probe.is_exact(layout, trial, training=True):
-            return replace(text, layout=layout)
-    _log.warning("Packed images are not exact on this model, so in a batch with images each example gets its own row.")
-    return VerifiedLayout(UNPACKED)
-
-
 def _lowered_for_padding(limits: LengthLimits, probe: Probe) -> LengthLimits:
     """Sparse attention can break ties by a row's width, and then even padding changes a long example."""
     most = min(MOST_PROBED, limits.plain_length or MOST_PROBED) - SHORT_WIDTH
@@ -156,27 +137,6 @@ def _verify_wide_rows(layout: Layout, probe: Probe, limits: LengthLimits) -> Ver
             holds = explained and probe.is_exact(layout, probe.wide_trial(width, length))
             return VerifiedLayout(layout, width, longest) if holds else None
     return VerifiedLayout(layout, widest, longest)
-
-
-def _image_trial(probe: Probe, batch: Batch) -> SwapTrial:
-    """Puts the batch's first row with images between two examples of text, which then change places."""
-    row = int(np.flatnonzero(batch["media_sizes"].any(axis=1))[0])
-    piece = take_rows(batch, row, row + 1)
-    segments, placeholder = piece["segment_ids"], getattr(probe.model.base.config, "image_token_id", None)
-    pictured = segments[piece["tokens"] == placeholder]
-    kept = np.isin(segments, pictured) if len(pictured) else segments > 0
-    x, y = (collate([[example]]) for example in probe.examples(7, 7))
-
-    def between(before: Batch, after: Batch) -> Batch:
-        after = after | {"segment_ids": after["segment_ids"] + segments.max() + 1}
-        inner = piece | {"segment_ids": segments + 1}
-        blank = np.zeros_like(before["tokens"])
-        return piece | {
-            name: np.hstack([before.get(name, blank), inner[name][kept][None], after.get(name, blank)])
-            for name in (*before, *per_token_keys(piece))
-        }
-
-    return SwapTrial(between(x, y), between(y, x))
 
 
 @dataclass(frozen=True)

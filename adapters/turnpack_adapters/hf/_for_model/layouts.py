@@ -7,10 +7,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 
-from turnpack.batching.media import processor_arrays
+from turnpack.batching.media import per_token_keys, processor_arrays
 from turnpack.batching.offsets import dense_offsets, sequence_indices
 from turnpack.batching.prefixes.trees import example_lengths, example_slots, has_trees
-from turnpack.batching.slicing import per_token_keys
 from turnpack.values import Batch, Ints
 from turnpack_adapters._tensors import Device, tensor, tensors
 from turnpack_adapters.hf._for_model.masks import Mask4D
@@ -72,7 +71,7 @@ def joined(batch: Batch) -> Batch:
 
 
 def unpacked(batch: Batch) -> Batch:
-    """Gives each example a row of its own. The images' arrays need no change, because the order stays the same."""
+    """Gives each example a row of its own. The arrays of media need no change, because the order stays the same."""
     if not has_trees(batch) and batch["segment_ids"].max() < 2:
         return batch
     lengths, slots = example_lengths(batch), example_slots(batch)
@@ -88,7 +87,7 @@ def unpacked(batch: Batch) -> Batch:
 def roots_only(batch: Batch) -> Batch:
     """The same rows without trees, in which every branch that shares slots has become padding.
 
-    Examples with images share nothing, so they all remain.
+    Examples with media share nothing, so they all remain.
     """
     if not has_trees(batch):
         return batch

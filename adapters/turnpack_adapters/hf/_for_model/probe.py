@@ -99,6 +99,14 @@ class Probe:
         first, moved = (self._logits(UNPACKED, batch, training=True) for batch in trial)
         return self._is_rounding(_errors(moved, first) * trial.stays, trial.batch)
 
+    def have_close_logits(self, batch: Batch, other: Batch) -> bool:
+        """Whether two batches with the same tokens agree but for rounding. Raises `ForwardFailed` if one crashes."""
+        return self._are_close(self._logits(UNPACKED, other), batch)
+
+    def have_equal_logits(self, batch: Batch, other: Batch) -> bool:
+        """As `have_close_logits`, to the last bit."""
+        return torch.equal(self._logits(UNPACKED, batch), self._logits(UNPACKED, other))
+
     def loss(self, layout: Layout) -> LossKind:
         """Finds what the model's loss computes, from one label that a loss without the shift would get far wrong."""
         inputs = layout.inputs(layout.arrange(self.short_trial().batch), self.model.device)
@@ -169,7 +177,7 @@ class Probe:
 
     @functools.cached_property
     def _ordinary_ids(self) -> Sequence[int]:
-        """Token ids that do not stand for an image and have no other role in the config."""
+        """Token ids that do not stand for media and have no other role in the config."""
         config = self.model.base.config
         settings = itertools.chain(config.to_dict().items(), config.get_text_config().to_dict().items())
         special = {value for name, value in settings if "token_i" in name and type(value) is int}

@@ -24,10 +24,10 @@ def cut(example: Example, max_len: int, overlong: Overlong) -> Example:
         advice += ". To train all of a plain text, give prepare overlong='chunk'" * is_plain_text(example)
         raise DataError(f"{found}{why}. {advice}.", reason=TOO_LONG, origin=example.origin)
 
-    images = example.media.images if example.media else ()
+    items = example.media.items if example.media else ()
     ends = tuple(int(end) for end in example.turn_ends if end <= max_len)
-    kept = tuple(image for image in images if image.stop <= length)
-    media = dataclasses.replace(example.media, images=kept) if example.media and kept else None
+    kept = tuple(item for item in items if item.stop <= length)
+    media = dataclasses.replace(example.media, items=kept) if example.media and kept else None
     tokens, weights = example.tokens[:length], example.weights[:length]
     extras = cut_extras(example.extras, 0, length)
     return dataclasses.replace(example, tokens=tokens, weights=weights, turn_ends=ends, media=media, extras=extras)
@@ -60,8 +60,8 @@ def chunks(example: Example, max_len: int) -> list[Example]:
 
 
 def _cut_at(example: Example, max_len: int, way: str) -> int | None:
-    """The length to keep, if any of it is trained. A cut that would part an image goes by whole answers instead."""
-    images = example.media.images if example.media else ()
-    whole_turns = way == "turns" or any(image.start < max_len < image.stop for image in images)
+    """The length to keep, if any of it is trained. A cut within an image or a clip goes by whole answers instead."""
+    items = example.media.items if example.media else ()
+    whole_turns = way == "turns" or any(item.start < max_len < item.stop for item in items)
     length = max((int(end) for end in example.turn_ends if end <= max_len), default=0) if whole_turns else max_len
     return length if example.weights[1:length].any() else None

@@ -42,6 +42,6 @@ def _loss_weights(tokenized: Tokenized, train_on: TrainOn) -> NDArray[np.float32
     firsts = tokenized.offsets[:-1]
     weights[firsts[firsts < len(weights)]] = 0  # nothing predicts an example's first token
     for index, attached in enumerate(tokenized.attached):
-        for image in attached.media.images if attached.media else ():
-            weights[firsts[index] + image.start : firsts[index] + image.stop] = 0
+        for item in attached.media.items if attached.media else ():
+            weights[firsts[index] + item.start : firsts[index] + item.stop] = 0
     return weights

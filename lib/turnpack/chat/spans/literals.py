@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from turnpack.chat.spans.lexer import StringFinder
 from turnpack.chat.values import Messages
+from turnpack.rows.media.kinds import is_media_part
 
 _Group: TypeAlias = tuple[str, ...]  # a kind of place, and a token
 
 
 def strings(value: Any) -> Iterator[str]:
-    """Every string of a message or a tool, keys included, but for images' paths."""
+    """Every string of a message or a tool, keys included, but for the sources of media."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict) and not _is_image(value):
+    elif isinstance(value, dict) and not is_media_part(value):
         for key, inner in value.items():
             yield str(key)
             yield from strings(inner)
@@ -65,10 +66,6 @@ def escape(given: Escaped, specials: StringFinder, render: Callable[[Messages, d
     return attempt(groups) or attempt({group for group in groups if attempt({group})}) or given
 
 
-def _is_image(value: dict[str, Any]) -> bool:
-    return value.get("type") == "image" and "image" in value
-
-
 def _kind(message: dict[str, Any]) -> _Group:
     return message["role"], *sorted(message.keys() & {"reasoning_content", "tool_calls"})
 
@@ -76,7 +73,7 @@ def _kind(message: dict[str, Any]) -> _Group:
 def _changed(value: Any, kind: _Group, groups: Container[_Group], specials: StringFinder) -> Any:
     if isinstance(value, str):
         return specials.pattern.sub(lambda m: _spoilt(m[0]) if (*kind, m[0]) in groups else m[0], value)
-    if isinstance(value, dict) and not _is_image(value):
+    if isinstance(value, dict) and not is_media_part(value):
         return {_changed(k, kind, groups, specials): _changed(v, kind, groups, specials) for k, v in value.items()}
     return [_changed(inner, kind, groups, specials) for inner in value] if isinstance(value, list) else value
 

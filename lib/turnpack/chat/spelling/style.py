@@ -33,7 +33,7 @@ _REASONING_FIELDS = (
     ("thought",),
     (),
 )
-_PRINTED_PARTS = re.compile(r"""type\\?["']: \\?["'](text|image)""")
+_PRINTED_PARTS = re.compile(r"""type\\?["']: \\?["'](text|image|audio|video)""")
 _REFUSAL = (1,)  # worse than any rendering but one that prints its parts
 _GARBLED = re.compile(r"""\\"needle\\"|\{'needle': '|None""")  # encoded twice, or printed by Python
 
@@ -74,7 +74,7 @@ class Style:
             return [{"type": "text", "text": content}] if self.parts == "always" else content
         if self.parts == "never":
             return "".join(part.get("text", "") for part in content)
-        return [part if "text" in part else {"type": "image", "image": "image"} for part in content]
+        return [part if "text" in part else dict.fromkeys(("type", part["type"]), part["type"]) for part in content]
 
 
 def _unweighted(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
@@ -100,7 +100,7 @@ class Features(NamedTuple):
     calls: bool = False
     results: bool = False
     reasoning: bool = False
-    images: bool = False
+    media: tuple[str, ...] = ()
     roles_with_parts: tuple[str, ...] = ()
     several_turns: bool = True
 
@@ -113,7 +113,7 @@ class Features(NamedTuple):
             calls=any("tool_calls" in message for message in messages),
             results="tool" in roles,
             reasoning=any("reasoning_content" in message for message in messages),
-            images=any(part["type"] == "image" for message in listed for part in message["content"]),
+            media=tuple(sorted({part["type"] for message in listed for part in message["content"]} - {"text"})),
             roles_with_parts=tuple(sorted({message["role"] for message in listed})),
             several_turns=roles.count("user") > 1,
         )
@@ -127,7 +127,7 @@ def probe(needs: Features) -> list[dict[str, Any]]:
         content: Any = f"Kvt{next(numbers)}"
         if role in needs.roles_with_parts:
             content = [{"type": "text", "text": text} for text in (content, f"Kvt{next(numbers)}")]
-            content = [{"type": "image"}, *content] if needs.images and role == "user" else content
+            content = [*({"type": kind} for kind in needs.media), *content] if role == "user" else content
         if role == "assistant" and needs.reasoning:
             more["reasoning_content"] = f"Kvr{next(numbers)}"
         return {"role": role, "content": content, **more}
@@ -167,7 +167,7 @@ def best_style(render: Callable[[Messages], str], needs: Features, stop: str) ->
         )
 
     parts: list[Any] = ["as given", "always"]
-    parts += ["never"] * (bool(needs.roles_with_parts) and not needs.images)
+    parts += ["never"] * (bool(needs.roles_with_parts) and not needs.media)
     either = (False, True) if needs.calls else (False,)
     fields = _REASONING_FIELDS if needs.reasoning else _REASONING_FIELDS[:1]
     usual = list(itertools.starmap(Style, itertools.product(parts, either, either, fields)))

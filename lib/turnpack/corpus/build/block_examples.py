@@ -42,8 +42,8 @@ def block_examples(
     metadata = []
     for (index, _, columns), attached in zip(kept, examples.attached, strict=True):
         line = None if block.lines is None else block.lines[index]
-        images = attached.media.images if attached.media else ()
-        metadata.append(Metadata(block.first + index, block.file, line, columns, images, report.reason(index)))
+        media = attached.media.items if attached.media else ()
+        metadata.append(Metadata(block.first + index, block.file, line, columns, media, report.reason(index)))
     flat = FlatExamples(
         examples.tokens,
         examples.weights,

@@ -24,6 +24,7 @@ from turnpack.corpus.storage.processors import store_processor
 from turnpack.corpus.storage.stored_shard import ShardSummary, StoredShard, finished_shard, shard_file
 from turnpack.corpus.storage.transaction import Transaction
 from turnpack.errors import DataError, RowError
+from turnpack.rows.media.kinds import KINDS
 from turnpack.rows.readers.reader import Reader
 from turnpack.rows.readers.row_blocks import Block
 
@@ -50,14 +51,14 @@ def _unchanged(folder: Folder, call: str | None, maker: ShardMaker) -> Selection
         manifest = read_manifest(folder)
         if call is None or manifest.call != call:
             return None
-        selection = load(folder, manifest, internals_of(maker.chat).vision)
+        selection = load(folder, manifest, internals_of(maker.chat).media)
         check_bytes(folder, manifest)
-        fresh = all(isinstance(shard, StoredShard) and shard.has_same_images() for shard in selection.shards)
+        fresh = all(isinstance(shard, StoredShard) and shard.has_same_media() for shard in selection.shards)
     except DataError as error:
         if error.reason in ("foreign manifest", "newer format"):
             raise
         return None
-    return selection if fresh and not _lacks_images(manifest.report) else None
+    return selection if fresh and not _lacks_media(manifest.report) else None
 
 
 class _Job(NamedTuple):
@@ -85,7 +86,7 @@ class _WriteShard:
 
     def __call__(self, job: _Job) -> _Result:
         found = finished_shard(self.folder, job.finished) if job.finished else None
-        if found and not _lacks_images(found.report):
+        if found and not _lacks_media(found.report):
             return _Result(found)
         summary, data = shard_file(*self.maker(job.blocks), job.stem)
         if self.folder.is_shared:
@@ -121,20 +122,20 @@ class _Build:
                     transaction.roll_back()
                 raise
             transaction.commit(manifest) if manifest.shards else transaction.roll_back()
-        return load(self.folder, manifest, internals_of(self.maker.chat).vision)
+        return load(self.folder, manifest, internals_of(self.maker.chat).media)
 
     def _jobs(self, reader: Reader, finished: Mapping[str, str]) -> Iterator[_Job]:
-        has_vision = internals_of(self.maker.chat).vision is not None
+        has_processor = internals_of(self.maker.chat).media is not None
         for number, blocks in enumerate(shards_of(reader.blocks())):
-            homes = sorted({os.path.abspath(os.path.dirname(block.file or "")) for block in blocks})  # of its images
+            homes = sorted({os.path.abspath(os.path.dirname(block.file or "")) for block in blocks})  # of its media
             rows = [block.digest().hex() for block in blocks]
-            stem = f"shard-{number:05}-{_digest(self.key, rows, homes if has_vision else None)}"
+            stem = f"shard-{number:05}-{_digest(self.key, rows, homes if has_processor else None)}"
             self.folder.announce(stem)
             yield _Job(stem, blocks, finished.get(stem))
 
     def _stored(self, result: _Result) -> ShardSummary:
         if result.spoilt:
-            text = "The shard %s/%s is damaged or its images have changed, so it is made again."
+            text = "The shard %s/%s is damaged or its media have changed, so it is made again."
             _log.warning(text, self.folder, result.spoilt)
         if result.data is not None:
             self.folder.write(result.summary.entry.name, result.data)
@@ -142,22 +143,24 @@ class _Build:
 
     def _manifest(self, transaction: Transaction) -> Manifest:
         chat, shards, fields = internals_of(self.maker.chat), transaction.entries(), transaction.fields()
-        has_images = any(shard.images for shard in shards)
+        has_media = any(shard.images for shard in shards)
         return Manifest(
             fingerprint=self.maker.fingerprint(transaction.checksums()),
             pad_id=self.maker.chat.pad_id,
             vocabulary=chat.encoder.vocabulary_digest,
             call=self.call,
-            processor=store_processor(self.folder, chat.vision, self.key) if has_images else None,
+            processor=store_processor(self.folder, chat.media, self.key) if has_media else None,
             shards=shards,
             report=bounded(combined(transaction.reports())),
             fields=fields,
         )
 
 
-def _lacks_images(report: Report) -> bool:
-    """Rows that were skipped for their images may be good by now."""
-    return any(reason in ("missing image", "broken image", "huge image") for reason in [*report.dropped, *report.cut])
+def _lacks_media(report: Report) -> bool:
+    """Rows that were skipped for their media may be good by now."""
+    reasons = {f"{fault} {kind}" for fault in ("missing", "broken", "huge") for kind in KINDS}
+    reasons |= {"audio too short", "audio too long", "no frames chosen"}
+    return not reasons.isdisjoint([*report.dropped, *report.cut])
 
 
 def _digest(*values: object) -> str:

@@ -141,7 +141,7 @@ def _state_checked(rows: RowOptions) -> RowOptions:
 
 def _in_memory(reader: Reader, shard_maker: ShardMaker, workers: Workers) -> Selection:
     chat, done = internals_of(shard_maker.chat), list(workers(shard_maker, shards_of(reader.blocks())))
-    shards = [dataclasses.replace(shard, pixels=chat.vision) for shard, _ in done if len(shard)]
+    shards = [dataclasses.replace(shard, load_media=chat.media) for shard, _ in done if len(shard)]
     return Selection(
         shards,
         accounts=bounded(combined(report for _, report in done)),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from turnpack.corpus.shard import picture_key
+from turnpack.corpus.shard import source_key
 from turnpack.rows.formats.token_ids import TokenRow, holds_ids, token_row
 
 
@@ -55,6 +55,6 @@ def _said(message: Mapping[str, Any]) -> str:
     parts = (
         [content]
         if type(content) is str
-        else [p["text"] if "text" in p else picture_key(p["image"]).hex() for p in content]
+        else [p["text"] if "text" in p else source_key(p[p["type"]]).hex() for p in content]
     )
     return "".join(parts) + json.dumps(calls, sort_keys=True) * bool(calls)

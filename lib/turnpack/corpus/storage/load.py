@@ -18,8 +18,8 @@ _CHECKED_AT_OPEN = 2**29  # bytes. Past that, each example is checked when it is
 _log = logging.getLogger("turnpack")
 
 
-def load(folder: Folder, manifest: Manifest, pixels: LoadMedia | None) -> Selection:
-    """Raises `DataError`, naming a file that is missing or has another size. `pixels` overrides stored processors."""
+def load(folder: Folder, manifest: Manifest, load_media: LoadMedia | None) -> Selection:
+    """Raises `DataError`, naming a file that is missing or has another size. `load_media` overrides stored loaders."""
     present = folder.sizes()
     check_sizes(folder, manifest, present)
     if (total := sum(manifest.sizes.values())) > folder.capacity:
@@ -32,14 +32,14 @@ def load(folder: Folder, manifest: Manifest, pixels: LoadMedia | None) -> Select
     @functools.cache
     def processor(name: str | None) -> LoadMedia:
         if name is None:
-            raise ValueError(f"{folder} has images and no stored processor. Open it with chat=.")
+            raise ValueError(f"{folder} has media and no stored processor. Open it with chat=.")
         return stored_processor(folder, name)
 
     *starts, _ = itertools.accumulate((entry.examples for entry in manifest.shards), initial=0)
     store = DerivedFiles(folder, manifest.key, derived_files(manifest.key, present), manifest.mixture)
     shards = []
     for entry, start in zip(manifest.shards, starts, strict=True):
-        own = (pixels or processor(entry.processor or manifest.processor)) if entry.images else None
+        own = (load_media or processor(entry.processor or manifest.processor)) if entry.images else None
         shards.append(StoredShard(folder, entry, own, store, start))
     about = manifest.report, manifest.fingerprint, manifest.pad_id, manifest.vocabulary
     whole = Selection(shards, *about, fields=manifest.fields, store=store, **store.order)

@@ -20,6 +20,7 @@ NAME = "manifest.json"
 VERSIONS = (1, 2)
 _FORMAT = "turnpack corpus"
 _SINCE_VERSION_2 = {"fields", "mixture"}
+_SHARD_KEYS_SINCE_2 = {"processor", "clips"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Manifest:
     Attributes:
         vocabulary: A hash of the tokenizer's tokens and their ids.
         call: A hash of the call that made it and of the state of its source; `None` if that cannot be known.
-        processor: The folder with the processor for its images, if it has any.
+        processor: The folder with the processor for its media, if it has any.
     """
 
     fingerprint: str
@@ -64,7 +65,7 @@ class Manifest:
     @property
     def version(self) -> int:
         """The lowest that can hold this corpus, so that earlier releases open what they can."""
-        return 2 if self.fields or self.mixture or any(shard.processor for shard in self.shards) else 1
+        return 2 if self.fields or self.mixture or any(shard.processor or shard.clips for shard in self.shards) else 1
 
     @property
     def key(self) -> str:
@@ -88,7 +89,8 @@ class Manifest:
 def write_manifest(folder: Folder, manifest: Manifest) -> None:
     stored = {"format": _FORMAT, "version": manifest.version} | vars(manifest)
     stored["shards"] = [
-        {key: value for key, value in vars(shard).items() if value or key != "processor"} for shard in manifest.shards
+        {key: value for key, value in vars(shard).items() if value or key not in _SHARD_KEYS_SINCE_2}
+        for shard in manifest.shards
     ]
     stored["report"] = to_stored(manifest.report)
     extras = {name: extra._asdict() for name, extra in sorted(manifest.fields.extras.items())}

@@ -1,4 +1,4 @@
-"""The processor of a corpus with images, stored in a folder that is named by the checksum of its files."""
+"""The processor of a corpus with media, stored in a folder that is named by the checksum of its files."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from turnpack.chat.vision import Vision
+from turnpack.chat.media.processor import MediaProcessor
 from turnpack.corpus.shard import LoadMedia
 from turnpack.corpus.storage.folders.folder import Folder, checksum_in, damaged, stem_of
 from turnpack.rows.readers.file_signatures import content_digest
@@ -16,13 +16,13 @@ from turnpack.rows.readers.file_signatures import content_digest
 _log = logging.getLogger("turnpack")
 
 
-def store_processor(folder: Folder, pixels: LoadMedia | None, key: str) -> str | None:
+def store_processor(folder: Folder, load_media: LoadMedia | None, key: str) -> str | None:
     """The name of the processor's folder, or `None` if it cannot be saved."""
     with tempfile.TemporaryDirectory(prefix="turnpack-") as scratch:
         try:
-            if not isinstance(pixels, Vision):
+            if not isinstance(load_media, MediaProcessor):
                 raise TypeError("it is a function of your own")
-            pixels.processor().save_pretrained(Path(scratch))
+            load_media.processor().save_pretrained(Path(scratch))
         except (AttributeError, TypeError, ValueError) as error:  # as for one that was put together by hand
             _log.warning("The processor cannot be saved (%r), so Corpus.open will need chat=.", error)
             return None
@@ -36,7 +36,7 @@ def store_processor(folder: Folder, pixels: LoadMedia | None, key: str) -> str |
 
 def stored_processor(folder: Folder, name: str) -> LoadMedia:
     """Loads the processor when a batch first needs it."""
-    return Vision(functools.partial(_loaded, folder, name))  # type: ignore[arg-type]
+    return MediaProcessor(functools.partial(_loaded, folder, name))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(4)

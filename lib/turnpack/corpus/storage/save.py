@@ -17,6 +17,7 @@ from turnpack.corpus.storage.processors import store_processor
 from turnpack.corpus.storage.stored_shard import shard_file
 from turnpack.corpus.storage.transaction import Transaction
 from turnpack.progress import progress
+from turnpack.rows.media.sources import files_of
 from turnpack.values import Ints
 
 _SHARD_BYTES = 2**25
@@ -50,7 +51,7 @@ def save(selection: Selection, folder: Folder) -> None:
 def _write_shards(
     shards: Iterator[Shard], examples: int, folder: Folder, key: str, transaction: Transaction
 ) -> list[LoadMedia | None]:
-    """Gives what loads the images of each."""
+    """Gives what loads the media of each."""
     loaders = []
     with progress(None, "saving", total=examples, unit=" examples") as bar:
         for number, shard in enumerate(shards):
@@ -58,25 +59,25 @@ def _write_shards(
             summary, data = shard_file(shard, Report(), stem)
             folder.write(summary.entry.name, data)
             transaction.add(summary)
-            loaders.append(shard.pixels)
+            loaders.append(shard.load_media)
             bar.update(len(shard))
     return loaders
 
 
 def _copies(selection: Selection, places: Ints) -> Iterator[Shard]:
-    """New shards with the examples at these places. The images of one shard all have the same processor."""
+    """New shards with the examples at these places. The media of one shard all have the same processor."""
     held: list[FlatExamples] = []
-    size, pixels = 0, None
+    size, load_media = 0, None
     for source, indices in _runs(selection, places):
         part = source.take(indices)
-        own = source.pixels if any(entry.images for entry in part.metadata) else None
-        if held and (size >= _SHARD_BYTES or (own and pixels and own is not pixels)):
-            yield make_shard(held, pixels)
-            held, size, pixels = [], 0, None
+        own = source.load_media if any(entry.media for entry in part.metadata) else None
+        if held and (size >= _SHARD_BYTES or (own and load_media and own is not load_media)):
+            yield make_shard(held, load_media)
+            held, size, load_media = [], 0, None
         held.append(part)
-        size, pixels = size + _rough_bytes(part), own or pixels
+        size, load_media = size + _rough_bytes(part), own or load_media
     if held:
-        yield make_shard(held, pixels)
+        yield make_shard(held, load_media)
 
 
 def _runs(selection: Selection, places: Ints) -> Iterator[tuple[Shard, Ints]]:
@@ -95,8 +96,8 @@ def _stretches(values: Ints) -> Iterator[tuple[int, int]]:
 
 def _rough_bytes(part: FlatExamples) -> int:
     extras = sum(values.nbytes for own in part.extras for values in own.values())
-    images = sum(len(image.picture) for entry in part.metadata for image in entry.images)
-    return 8 * len(part.tokens) + 100 * len(part.metadata) + extras + images
+    media = sum(len(file) for entry in part.metadata for item in entry.media for file in files_of(item.source))
+    return 8 * len(part.tokens) + 100 * len(part.metadata) + extras + media
 
 
 def _write_mixture(selection: Selection, picks: Ints, folder: Folder, key: str) -> MixtureEntry:
@@ -118,7 +119,7 @@ def _write_mixture(selection: Selection, picks: Ints, folder: Folder, key: str) 
 
 
 def _with_processors(manifest: Manifest, loaders: Sequence[LoadMedia | None], folder: Folder, key: str) -> Manifest:
-    """One processor for the corpus if all its images have the same, and else one for each shard."""
+    """One processor for the corpus if all its media have the same, and else one for each shard."""
     distinct = {id(loader): loader for loader in loaders if loader}
     names = {identity: store_processor(folder, loader, key) for identity, loader in distinct.items()}
     if len(set(names.values())) <= 1:

@@ -13,13 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from turnpack.corpus.shard import Metadata, Shard
+from turnpack.corpus.storage.media_columns import has_clips, media_columns, stored_media
 from turnpack.fields import Extra, Fields
-from turnpack.values import Image
 
-_PLACE = ("width", "height", "start", "stop")
-_IMAGE = pa.struct(
-    {"path": pa.string(), "data": pa.large_binary(), **dict.fromkeys(_PLACE, pa.int32()), "checksum": pa.string()}
-)
 _EXTRA = "extras."
 _OPTIONAL = {
     "prompt_key": ("prompt_keys", np.uint64),
@@ -32,7 +28,7 @@ _OPTIONAL = {
 
 def encode_shard(shard: Shard, header: Mapping[str, Any]) -> Any:
     """The file's bytes. `header` holds JSON values, which go into the schema's metadata."""
-    rows, files, lines, columns, images, cuts = zip(*shard.metadata, strict=True) if len(shard) else [()] * 6
+    rows, files, lines, columns, media, cuts = zip(*shard.metadata, strict=True) if len(shard) else [()] * 6
     optional = {column: getattr(shard, name) for column, (name, _) in _OPTIONAL.items()}
     batch = pa.record_batch({
         "tokens": _lists(shard.offsets, shard.tokens),
@@ -46,7 +42,7 @@ def encode_shard(shard: Shard, header: Mapping[str, Any]) -> Any:
         "file": pa.array(files, pa.string()),
         "line": pa.array(lines, pa.int64()),
         "columns": pa.array([_json(cells) for cells in columns], pa.large_string()),
-        "images": pa.array([[_stored(image) for image in own] for own in images], pa.list_(_IMAGE)),
+        **media_columns(media),
         **({"cut": pa.array(cuts, pa.string())} if any(cuts) else {}),
         **{column: values for column, values in optional.items() if values is not None},
         **{_EXTRA + name: _extra_column(shard, name) for name in sorted(shard.extras)},
@@ -81,7 +77,7 @@ def decode_shard(data: Any) -> tuple[Shard, dict[str, Any]]:
         row_keys=_flat(batch["row_key"], np.uint64),
         checksums=_flat(batch["checksum"], np.uint64),
         metadata=_StoredMetadata(batch),
-        has_images=len(batch["images"].values) > 0,
+        has_media=len(batch["images"].values) > 0 or has_clips(batch),
         fields=Fields("group_place" in names, {name: extra for name, (extra, _) in extras.items()}),
         extras={name: values for name, (_, values) in extras.items()},
         **optional,
@@ -107,12 +103,9 @@ class _StoredMetadata(Sequence[Metadata]):
         return len(self.batch)
 
     def __getitem__(self, index: Any) -> Any:
-        row, file, line, columns, images = (self.batch[name][index].as_py() for name in Metadata._fields[:-1])
+        row, file, line, columns = (self.batch[name][index].as_py() for name in ("row", "file", "line", "columns"))
         cut = self.batch["cut"][index].as_py() if "cut" in self.batch.schema.names else None
-        placed = tuple(
-            Image(image["path"] or image["data"], *map(image.get, (*_PLACE, "checksum"))) for image in images
-        )
-        return Metadata(row, file, line, json.loads(columns), placed, cut)
+        return Metadata(row, file, line, json.loads(columns), stored_media(self.batch, index), cut)
 
 
 def _flat(array: Any, dtype: Any) -> Any:  # `to_numpy` would import pandas
@@ -138,11 +131,6 @@ def _extra(column: Any) -> tuple[Extra, Any]:
         shape, column = (*shape, column.type.list_size if shape else -1), column.values
     extra = Extra("int32" if pa.types.is_integer(column.type) else "float32", shape)
     return extra, _flat(column, extra.dtype).reshape(shape or -1)
-
-
-def _stored(image: Image) -> dict[str, Any]:
-    picture = {"path" if isinstance(image.picture, str) else "data": image.picture}
-    return picture | {name: getattr(image, name) for name in (*_PLACE, "checksum")}
 
 
 def _json(cells: Mapping[str, Any]) -> str:

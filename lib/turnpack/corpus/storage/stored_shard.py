@@ -13,8 +13,8 @@ from turnpack.corpus.report import Report, from_stored, to_stored
 from turnpack.corpus.selection import Store
 from turnpack.corpus.shard import IndexColumn, LoadMedia, Shard
 from turnpack.corpus.storage.folders.folder import Folder, checksum_in, damaged
-from turnpack.corpus.storage.image_files import has_same_images, image_stamp
 from turnpack.corpus.storage.index import index_columns
+from turnpack.corpus.storage.media_files import has_same_media, media_stamp
 from turnpack.corpus.storage.shard_file import decode_shard, encode_shard
 from turnpack.fields import Fields
 from turnpack.values import Origin
@@ -26,8 +26,9 @@ class ShardEntry:
 
     Attributes:
         index: A checksum of the columns that have one number an example.
-        images: A checksum of the sizes and times of the image files that it refers to, if any.
+        images: A checksum of the sizes and times of the media files that it refers to, if any.
         processor: The folder with its processor, where the shards of a corpus have different ones.
+        clips: Whether it has audio or video.
     """
 
     name: str
@@ -36,6 +37,7 @@ class ShardEntry:
     index: str
     images: str | None
     processor: str | None = None
+    clips: bool = False
 
 
 class ShardSummary(NamedTuple):
@@ -55,18 +57,18 @@ class ShardSummary(NamedTuple):
 
 def shard_file(shard: Shard, report: Report, stem: str) -> tuple[ShardSummary, Any]:
     """The summary of a shard, and the bytes to store under its entry's name."""
-    stamp = image_stamp(shard)
+    stamp = media_stamp(shard)
     data = encode_shard(shard, {"report": to_stored(report), "images": stamp, "prompts": _prompt_digest(shard)})
     return _summary(shard, report, f"{stem}-{xxhash.xxh3_64_hexdigest(data)}.arrow", data.size, stamp), data
 
 
 def finished_shard(folder: Folder, name: str) -> ShardSummary | None:
-    """What an earlier call wrote here, if it is whole and its images are as they were."""
+    """What an earlier call wrote here, if it is whole and its media are as they were."""
     data = folder.read(name)
     if xxhash.xxh3_64_hexdigest(data) != checksum_in(name):
         return None
     shard, header = decode_shard(data)
-    if not has_same_images(shard, header["images"], folder.written_at(name)):
+    if not has_same_media(shard, header["images"], folder.written_at(name)):
         return None
     return _summary(shard, from_stored(header["report"]), name, len(data), header["images"])
 
@@ -77,7 +79,7 @@ class StoredShard:
 
     folder: Folder
     entry: ShardEntry
-    pixels: LoadMedia | None
+    load_media: LoadMedia | None
     store: Store
     start: int
 
@@ -94,9 +96,9 @@ class StoredShard:
         column = self.store.index_column(name)
         return self.load().index_column(name) if column is None else column[self.start : self.start + len(self)]
 
-    def has_same_images(self) -> bool:
+    def has_same_media(self) -> bool:
         stamp = self.entry.images
-        return stamp is None or has_same_images(self.load(), stamp, self.folder.written_at(self.entry.name))
+        return stamp is None or has_same_media(self.load(), stamp, self.folder.written_at(self.entry.name))
 
     def _parsed(self, data: Any) -> Shard:
         error = functools.partial(damaged, self.folder, self.entry.name)
@@ -106,12 +108,13 @@ class StoredShard:
             raise error(f"it cannot be read ({cause})") from None
         if _index_digest(shard) != self.entry.index or _prompt_digest(shard) != header.get("prompts"):
             raise error()
-        return dataclasses.replace(shard, pixels=self.pixels, damaged=error)
+        return dataclasses.replace(shard, load_media=self.load_media, damaged=error)
 
 
 def _summary(shard: Shard, report: Report, name: str, size: int, stamp: str | None) -> ShardSummary:
     first = shard.metadata[0]._replace(columns={}).origin() if len(shard) else None
-    entry = ShardEntry(name, size, len(shard), _index_digest(shard), stamp)
+    clips = shard.has_media and any(item.kind != "image" for own in shard.metadata for item in own.media)
+    entry = ShardEntry(name, size, len(shard), _index_digest(shard), stamp, clips=clips)
     return ShardSummary(entry, report, shard.fields, first, index_columns(shard))
 
 

@@ -1,4 +1,4 @@
-"""Columns that stand beside a row's turns and bear on them: a system prompt, tools, variables, other media."""
+"""Columns that stand beside a row's turns and bear on them: a system prompt, tools, variables."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ from turnpack.rows.columns.unused import unused_column
 from turnpack.rows.formats.registry import LISTS, column_name
 from turnpack.rows.formats.row_format import AS_PREFERENCES, CHOSEN, is_message
 from turnpack.rows.limits import check_depth, json_value, parse_json, wrong_type
+from turnpack.rows.media.kinds import MEDIA_COLUMNS
 from turnpack.rows.messages.dialects import hermes
 from turnpack.rows.messages.normalize import ROLES, normalize_messages
 from turnpack.rows.messages.providers.common import quoted_parts
@@ -18,9 +19,8 @@ from turnpack.rows.messages.weights import ROW_WEIGHTS, as_number, scale_message
 
 _SYSTEM = ("system", "system_prompt")
 _REPLIES = (*CHOSEN, "completion", "response", "output")
-_OTHER_MEDIA = ("video", "videos", "audio", "audios")
 BESIDE = frozenset({
-    *_SYSTEM, *_REPLIES, *_OTHER_MEDIA, *ROW_WEIGHTS, "tools", "functions", "chat_template_kwargs", "enable_thinking",
+    *_SYSTEM, *_REPLIES, *ROW_WEIGHTS, "tools", "functions", "chat_template_kwargs", "enable_thinking",
     "metadata",
 })  # fmt: skip
 
@@ -29,7 +29,6 @@ def take_beside(
     cells: dict[str, Any], messages: list[dict[str, Any]], row: Mapping[str, Any], notes: list[Note]
 ) -> list[dict[str, Any]]:
     """The messages with what these columns add. `tools` and `chat_template_kwargs` stay in `cells`, normalised."""
-    _refuse_other_media(cells)
     if messages[-1]["role"] in ("user", "tool"):
         _refuse_loose_reply(cells, row)
     if "metadata" in cells and is_empty(cells.get("tools")) and any("tool_calls" in message for message in messages):
@@ -49,10 +48,9 @@ def take_beside(
 
 def take_beside_text(cells: dict[str, Any], texts: Mapping[str, str]) -> None:
     """Text that uses no template has no place for what only a chat can hold."""
-    _refuse_other_media(cells)
     lost = [
         name
-        for name in (*_SYSTEM, "history", "tools", "functions", "image", "images")
+        for name in (*_SYSTEM, "history", "tools", "functions", *MEDIA_COLUMNS)
         if name in cells and not is_empty(cells[name])
     ]
     if lost:
@@ -60,7 +58,7 @@ def take_beside_text(cells: dict[str, Any], texts: Mapping[str, str]) -> None:
         raise DataError(
             f"The row is plain text without a template, so its `{lost[0]}` would be lost. Make it a chat with "
             f"{as_chat}, or set that column aside with columns={{'original_{lost[0]}': {lost[0]!r}}}.",
-            reason="image count" if lost[0].startswith("image") else "unknown shape",
+            reason=f"{MEDIA_COLUMNS[lost[0]]} count" if lost[0] in MEDIA_COLUMNS else "unknown shape",
         )
     if not cells.keys().isdisjoint(ROW_WEIGHTS):
         settle_text_weight(cells)
@@ -76,16 +74,6 @@ def lift_metadata(cells: dict[str, Any], name: str) -> None:
         cells["metadata"] = {key: value for key, value in metadata.items() if key != name}
         if is_empty(cells.get(name)):
             cells[name] = metadata[name]
-
-
-def _refuse_other_media(cells: Mapping[str, Any]) -> None:
-    for name in _OTHER_MEDIA:
-        if name in cells and not is_empty(cells[name]):
-            raise DataError(
-                f"The row has `{name}`, and only text and images can be trained on. Leave such rows out with "
-                f"on_error='skip', or if the text is whole without it, give columns={{'original_{name}': {name!r}}}.",
-                reason="unsupported part",
-            )
 
 
 def _refuse_loose_reply(cells: Mapping[str, Any], row: Mapping[str, Any]) -> None:

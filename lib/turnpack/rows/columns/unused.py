@@ -70,7 +70,7 @@ def _check_for(name: str) -> _Check:
 
 
 def _by_value(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
-    """Whatever it is called, a column may hold images or the definitions of tools."""
+    """Whatever it is called, a column may hold media or the definitions of tools."""
     item = cell[0] if is_list(cell) else cell
     if isinstance(item, str):
         if item[-5:].lower().endswith(_MEDIA_FILES) or item.startswith(("data:image/", "data:audio/", "data:video/")):
@@ -96,7 +96,8 @@ def _tools(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
 def _media(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
     if as_number(cell) is not None:
         return None
-    return f"It is not shown to the model. If it holds images, give columns={{'images': {brief(name)}}}."
+    advice = f"give columns={{'images': {brief(name)}}}, or 'audios' or 'videos' for those"
+    return f"It is not shown to the model. If it holds images, {advice}."
 
 
 def _flags(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:

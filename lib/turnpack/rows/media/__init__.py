@@ -1,6 +1,5 @@
-"""Finds the media that a row refers to, and decides which files and URLs may be read.
+"""Images, audio and video: from what a row says of them to a checked source, and from that to numbers.
 
-In: a row's messages, and its columns of media.
-Out: the messages, in which each part that is not text holds a checked path or the file's bytes.
-May import: `keys` and `weights` of `rows.messages`, and the helpers of `rows`.
+A row's parts and columns come in. Each part goes out with its source, which is a path that may be read or a file's
+bytes. `image`, `audio` and `video` decode a source when `chat/media` asks. It may import the rest of `rows`.
 """

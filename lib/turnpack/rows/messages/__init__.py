@@ -2,5 +2,5 @@
 
 In: a list of messages in any known spelling.
 Out: a list of `Message`s, and notes on the keys that were left out.
-May import: `rows.media` for the tag that marks an image, and the helpers of `rows`.
+May import: `rows.media.kinds`, and the helpers of `rows`.
 """

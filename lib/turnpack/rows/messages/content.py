@@ -1,4 +1,4 @@
-"""What one message says: a string, or parts that hold text, images, reasoning, calls and results."""
+"""What one message says: a string, or parts that hold text, media, reasoning, calls and results."""
 
 import json
 from collections.abc import Mapping
@@ -9,20 +9,18 @@ from turnpack.errors import DataError
 from turnpack.notes import Note
 from turnpack.rows.coerce import as_fields, as_text, is_blank, is_list, word
 from turnpack.rows.limits import MAX_MESSAGES, json_value, listed, wrong_type
-from turnpack.rows.media.images import TAG
+from turnpack.rows.media.kinds import LOCATION_KEYS, PART_TYPES, RATE_KEYS, tag
 from turnpack.rows.messages.keys import RESULT, note_unused, take_first
 from turnpack.rows.messages.providers import respelled_part
-from turnpack.rows.messages.providers.common import embedded_image, unsupported
+from turnpack.rows.messages.providers.common import embedded, unsupported
 from turnpack.rows.messages.weights import joint_weight, take_weights, text_part
+from turnpack.values import MediaKind
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
 _TEXT_KEYS = ("text", "refusal", "value", "content")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "value", "content")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
-_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 
 
 @dataclass
@@ -36,7 +34,7 @@ class Content:
 
     @property
     def shown(self) -> str | list[dict[str, Any]]:
-        """A string, unless there are several parts, an image or a weight."""
+        """A string, unless there are several parts, media or a weight."""
         if len(self.parts) < 2 and all(part.keys() == {"type", "text"} for part in self.parts):
             return "".join(part["text"] for part in self.parts)
         return self.parts
@@ -81,7 +79,7 @@ def read_reasoning(given: Any, notes: list[Note]) -> str:
     if isinstance(given, str):
         return as_text(given, "The reasoning")
     content = read_content(given, notes) if is_list(given) else None
-    if content is None or content.calls or content.results or any("image" in part for part in content.parts):
+    if content is None or content.calls or content.results or any("text" not in part for part in content.parts):
         raise wrong_type("The reasoning", given, "a string")
     if any("weight" in part for part in content.parts):
         raise _no_weight_of_its_own("reasoning")
@@ -94,7 +92,7 @@ def _is_part(item: Any) -> bool:
             keys = {key for key, value in item.items() if value is not None}
             return isinstance(item.get("text"), str) or keys in ({"type", "value"}, {"type", "content"})
         case {"type": str(kind)}:
-            return kind in _IMAGE_PARTS or kind in _OTHER_MEDIA or (kind == "tool_result" and "tool_use_id" in item)
+            return kind in PART_TYPES or (kind == "tool_result" and "tool_use_id" in item)
     return False
 
 
@@ -105,8 +103,8 @@ def _add(fields: dict[Any, Any], content: Content, notes: list[Note]) -> None:
         content.parts.append(text_part(text, joint_weight(take_weights(fields))))
         if content.calls and text.strip():
             notes.append(Note("text after a call", "Templates write an answer's text before its calls."))
-    elif kind in _IMAGE_PARTS:
-        content.parts.append({"type": "image", "image": _take_image(fields, notes), "index": fields.get("index")})
+    elif kind in PART_TYPES:
+        content.parts.append(_take_media(PART_TYPES[kind], fields, notes))
     elif kind in _REASONING_PARTS:
         _take_no_weight(fields, "reasoning")
         given = take_first(fields, ("text", *REASONING, "value", "content"), "part", notes)
@@ -130,7 +128,7 @@ def _take_kind(fields: dict[Any, Any]) -> str:
     """A part's `type` decides, as Arrow gives each part the keys of all the others. Without one, its keys do."""
     if not is_blank(kind := fields.pop("type", None)):
         return as_text(kind, "A part's `type`").lower()
-    for key in ("image", "image_url", *_OTHER_MEDIA, *_TEXT_KEYS):
+    for key in (*PART_TYPES, *_TEXT_KEYS):
         if key in fields:
             return "text" if key in _TEXT_KEYS else key
     raise DataError(
@@ -139,19 +137,29 @@ def _take_kind(fields: dict[Any, Any]) -> str:
     )
 
 
-def _take_image(fields: dict[Any, Any], notes: list[Note]) -> Any:
-    """What the part gives as its image, or `None` if it only holds the place of one."""
+def _take_media(kind: MediaKind, fields: dict[Any, Any], notes: list[Note]) -> dict[str, Any]:
+    """A part with what the row gives for it, which is `None` if the part only holds a place."""
     for key in ("value", "content", "text"):
-        if word(fields.get(key)).strip() == TAG or is_blank(fields.get(key)):
+        if word(fields.get(key)).strip() == tag(kind) or is_blank(fields.get(key)):
             fields.pop(key, None)
-    picture = take_first(fields, _IMAGE_KEYS, "part", notes)
-    if picture is None and "base64" in fields:
-        return embedded_image(fields.pop("base64"), fields.pop("mime_type", None))
-    if picture is None and "file_id" in fields:
+    spellings = tuple(name for name, own in PART_TYPES.items() if own == kind)
+    given = take_first(fields, (*spellings, "url", "path", "value", "content"), "part", notes)
+    if given is None and "base64" in fields:
+        given = embedded(fields.pop("base64"), kind, fields.pop("mime_type", None))
+    elif given is None and "file_id" in fields:
         raise unsupported("file_id")
-    if isinstance(picture, Mapping):
-        note_unused({key: v for key, v in picture.items() if key not in ("bytes", "path", "url")}, "part", notes)
-    return picture
+    elif isinstance(given, Mapping):
+        used = (*LOCATION_KEYS, "array", "sampling_rate", "data", "format") if kind == "audio" else LOCATION_KEYS
+        note_unused({key: value for key, value in given.items() if key not in used}, "part", notes)
+        if kind == "audio" and given.get("data") is not None:  # OpenAI's `input_audio`
+            given = embedded(given["data"], kind)
+    rate = {key: fields.pop(key)} if (key := RATE_KEYS.get(kind, "")) in fields and _needs_rate(given, kind) else {}
+    return {"type": kind, kind: given, "index": fields.get("index"), **rate}
+
+
+def _needs_rate(given: Any, kind: MediaKind) -> bool:
+    """A video file has a rate of its own. There, `fps` asks for a way of sampling, which is not a row's to choose."""
+    return kind == "audio" or not isinstance(given, str | bytes | Mapping)
 
 
 def _take_no_weight(fields: dict[Any, Any], what: str) -> None:

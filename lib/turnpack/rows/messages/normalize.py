@@ -19,6 +19,7 @@ from turnpack.rows.limits import (
     too_large,
     wrong_type,
 )
+from turnpack.rows.media.kinds import KINDS
 from turnpack.rows.messages.content import (
     REASONING,
     Content,
@@ -65,7 +66,7 @@ def check_count(count: int) -> None:
 def normalize_messages(
     turns: list[Any], roles: Mapping[str, str], notes: list[Note]
 ) -> tuple[list[dict[str, Any]], bool]:
-    """The messages, and whether all are plain: a speaker and a string. An image part holds what the row gave."""
+    """The messages, and whether all are plain: a speaker and a string. A media part holds what the row gave."""
     check_count(len(turns))
     messages: list[dict[str, Any]] = []
     size, plain = 0, True
@@ -98,7 +99,7 @@ def normalize_messages(
 def _size(value: object) -> int:
     """Characters of text, and a few for each value, so that a flood of empty ones counts too."""
     if isinstance(value, dict):
-        value = [inner for key, inner in value.items() if key not in ("image", RESULT)]
+        value = [inner for key, inner in value.items() if key not in (*KINDS, RESULT)]
     return len(value) if isinstance(value, str) else 8 + (sum(map(_size, value)) if isinstance(value, list) else 0)
 
 

@@ -7,7 +7,7 @@ from turnpack.rows.coerce import as_fields, is_list, word
 from turnpack.rows.messages.keys import note_unused
 from turnpack.rows.messages.providers.common import (
     CUT_SHORT,
-    embedded_image,
+    embedded,
     failed_call,
     function_tool,
     hidden_reasoning,
@@ -66,7 +66,7 @@ def _result(fields: dict[Any, Any], notes: list[Note]) -> dict[Any, Any]:
 def _image(source: dict[Any, Any], notes: list[Note]) -> Any:
     match word(source.pop("type", None)):
         case "base64":
-            image = embedded_image(source.pop("data", None), source.pop("media_type", None))
+            image = embedded(source.pop("data", None), "image", source.pop("media_type", None))
         case "url":
             image = source.pop("url", "")
         case kind:

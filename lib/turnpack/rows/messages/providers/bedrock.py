@@ -11,12 +11,13 @@ from turnpack.rows.messages.keys import note_unused
 from turnpack.rows.messages.providers.common import (
     CUT_SHORT,
     built_in_tool,
-    embedded_image,
+    embedded,
     failed_call,
     function_tool,
     hidden_reasoning,
     unsupported,
 )
+from turnpack.values import MediaKind
 
 
 def request(cells: dict[str, Any], notes: list[Note]) -> None:
@@ -38,8 +39,8 @@ def part(fields: dict[Any, Any], notes: list[Note]) -> dict[Any, Any] | None:
             return _result(as_fields(block, "`toolResult`"), notes)
         case "reasoningContent":
             return _reasoning(as_fields(block, "`reasoningContent`"), notes)
-        case "image" if isinstance(block, Mapping) and block.get("source") is not None:
-            return _image(as_fields(block, "`image`"))
+        case "image" | "audio" | "video" if isinstance(block, Mapping) and block.get("source") is not None:
+            return _media(kind, as_fields(block, f"`{kind}`"))
         case "json":
             return {"type": "text", "text": json.dumps(json_value(block, "`json`"), ensure_ascii=False)}
         case "guardContent" if isinstance(block, Mapping) and isinstance(block.get("text"), Mapping):
@@ -94,9 +95,9 @@ def _reasoning(fields: dict[Any, Any], notes: list[Note]) -> dict[Any, Any]:
     return fields | said | {"type": "reasoning"}
 
 
-def _image(fields: dict[Any, Any]) -> dict[Any, Any]:
+def _media(kind: MediaKind, fields: dict[Any, Any]) -> dict[Any, Any]:
     fields.pop("format", None)
-    source = as_fields(fields.pop("source"), "An image's `source`")
+    source = as_fields(fields.pop("source"), f"The {kind}'s `source`")
     if "s3Location" in source:
-        raise unsupported("image from an s3Location")
-    return fields | {"type": "image", "image": embedded_image(source.get("bytes"))}
+        raise unsupported(f"{kind} from an s3Location")
+    return fields | {"type": kind, kind: embedded(source.get("bytes"), kind)}

@@ -7,7 +7,9 @@ from turnpack.errors import DataError
 from turnpack.notes import Note
 from turnpack.rows.coerce import as_list, unquoted, word
 from turnpack.rows.limits import brief, wrong_type
+from turnpack.rows.media.kinds import KINDS
 from turnpack.rows.messages.keys import note_unused, unused_key
+from turnpack.values import MediaKind
 
 CUT_SHORT = Note(
     "answer cut short",
@@ -18,24 +20,29 @@ CUT_SHORT = Note(
 
 def unsupported(kind: object) -> DataError:
     return DataError(
-        f"The content has a part of type {brief(kind)}. Only text, reasoning, calls, results and images that the row "
-        "holds can be trained on. Rewrite the part with a maker=, or leave such rows out with on_error='skip'.",
+        f"The content has a part of type {brief(kind)}. Only text, reasoning, calls, results, and the images, audio "
+        "and video that the row holds can be trained on. Rewrite the part with a maker=, or leave such rows out "
+        "with on_error='skip'.",
         reason="unsupported part",
     )
 
 
-def require_image(media_type: object) -> None:
-    if word(media_type) and not word(media_type).lower().startswith("image/"):
+def kind_of(media_type: object) -> MediaKind:
+    """The kind of media that a MIME type names. A part without one is an image."""
+    kind = word(media_type).lower().partition("/")[0] or "image"
+    if kind not in KINDS:
         raise unsupported(media_type)
+    return kind
 
 
-def embedded_image(data: object, media_type: object = None) -> str | bytes:
+def embedded(data: object, kind: MediaKind, media_type: object = None) -> str | bytes:
     """Bytes as they are, and base64 as a data URL. Google's SDK writes base64 with the alphabet for URLs."""
-    require_image(media_type)
+    if word(media_type) and kind_of(media_type) != kind:
+        raise unsupported(media_type)
     if isinstance(data, bytes | bytearray):
         return bytes(data)
     if not isinstance(data, str):
-        raise wrong_type("The image's data", data, "base64 or bytes")
+        raise wrong_type(f"The {kind}'s data", data, "base64 or bytes")
     return data if data.startswith("data:") else "data:;base64," + data.replace("-", "+").replace("_", "/")
 
 

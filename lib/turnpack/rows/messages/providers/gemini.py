@@ -12,10 +12,10 @@ from turnpack.rows.messages.keys import note_unused
 from turnpack.rows.messages.providers.common import (
     CUT_SHORT,
     built_in_tool,
-    embedded_image,
+    embedded,
     first_of,
     function_tool,
-    require_image,
+    kind_of,
     unsupported,
 )
 
@@ -64,13 +64,14 @@ def part(fields: dict[Any, Any], notes: list[Note]) -> dict[Any, Any] | None:
         case "functionResponse":
             return fields | _result(inner)
         case "inlineData":
-            image = embedded_image(inner.pop("data", None), inner.pop("mimeType", None))
+            media = kind_of(inner.pop("mimeType", None))
+            given = embedded(inner.pop("data", None), media)
         case "fileData":
-            require_image(inner.pop("mimeType", None))
-            image = inner.pop("fileUri", "")
+            media = kind_of(inner.pop("mimeType", None))
+            given = inner.pop("fileUri", "")
         case _:
             raise unsupported(kind)
-    return fields | inner | {"type": "image", "image": image}
+    return fields | inner | {"type": media, media: given}
 
 
 def tools(tool: dict[str, Any], notes: list[Note]) -> list[dict[str, Any]] | None:

@@ -11,8 +11,9 @@ import pytest
 from tests.rows.samples import A, U, call, calling, jsonl, result, sharegpt, text
 from tests.support.images import drawing, processor
 from turnpack import ChatFormat, DataError, Normalize, encode, source
-from turnpack.rows.media import images
-from turnpack.rows.media.images import open_image
+from turnpack.rows.media import image as decoding
+from turnpack.rows.media import sources
+from turnpack.rows.media.image import open_image
 from turnpack.rows.normalize import normalize, renormalize
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
@@ -144,11 +145,11 @@ def test_a_broken_image_is_refused_when_it_is_opened(data):
 
 
 def test_a_huge_image_is_refused(server, monkeypatch, refusal):
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 7)
+    monkeypatch.setattr(decoding, "MAX_IMAGE_PIXELS", 7)
     with pytest.raises(DataError, match="limit of 7 pixels"):
         open_image(png(RED))
     assert refusal(asking("<image>", image=drawn(RED))).reason == "huge image"
-    monkeypatch.setattr(images, "MAX_ROW_BYTES", 10)
+    monkeypatch.setattr(sources, "MAX_ROW_BYTES", 10)
     for picture in png(RED), DATA_URL, f"{server[0]}/blue.png":
         assert refusal(asking("<image>", image=picture), allow_urls=True).reason == "huge image"
 
@@ -203,7 +204,7 @@ def test_an_image_in_a_result_reaches_the_model_untrained():
     shown = {"role": "tool_response", "content": '{"screen": "<image>"}'}
     row = {"messages": [U, A | {"content": "<tool_call>"}, shown, A], "images": [drawing()]}
     example = encode(row, ChatFormat(processor("qwen2_vl")))
-    (image,) = example.media.images
+    (image,) = example.media.items
     assert example.turn_ends[0] < image.start < image.stop < example.turn_ends[1]
     assert not example.weights[image.start : image.stop].any()
 

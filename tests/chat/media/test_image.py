@@ -65,7 +65,7 @@ def test_each_micro_batch_has_the_processors_arrays_for_its_own_images(family, p
 def test_no_image_is_ever_cut():
     chat = chat_for("llava")
     example = encode(row(*image_row(RED)["messages"], *image_row(BLUE)["messages"]), chat)
-    first, second = example.media.images
+    first, second = example.media.items
     for max_len in range(2, len(example)):
         shorter = Truncate(max_len, "truncate", on_error="skip")(example)
         if first.start < max_len < first.stop:
@@ -74,7 +74,7 @@ def test_no_image_is_ever_cut():
             assert len(shorter) == example.turn_ends[0]
         if shorter is not None:
             placeholders = (shorter.tokens == example.tokens[first.start]).sum()
-            assert placeholders == len(shorter.media.images) * (first.stop - first.start)
+            assert placeholders == len(shorter.media.items) * (first.stop - first.start)
     report = prepare([image_row(RED), exchanges("a", "b")], chat, max_len=16, overlong="truncate").report
     assert report.dropped["too long"].rows == (0,)
 

@@ -1,0 +1,176 @@
+"""Tests a model on media. Only a processor can make their arrays, so the tests use rows of the user's own batches."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from turnpack import Batch, collate
+from turnpack.batching.media import joined_keys, per_token_keys
+from turnpack.batching.slicing import take_rows
+from turnpack.keys import MEDIA_SIZES
+from turnpack.values import Ints
+from turnpack_adapters.hf._for_model.layout_search import VerifiedLayout
+from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, roots_only
+from turnpack_adapters.hf._for_model.probe import Probe, SwapTrial
+from turnpack_adapters.hf._for_model.runner import ForwardFailed, ModelRunner
+
+_log = logging.getLogger("turnpack")
+_AUDIO_NAMES = ("input_", "audio", "feature")  # how transformers begins them, as in `input_features`
+_LENGTHS_TRIED = 16  # An encoder that keeps every n-th frame shows the padding at only some lengths.
+
+
+class Padding(NamedTuple):
+    """The clips of the array `name` have these lengths along `axis`, and zeros after that."""
+
+    name: str
+    axis: int
+    lengths: Ints
+
+
+class MediaChecks:
+    """Remembers which of the processor's arrays a model has been tested on, and with what result."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self._name, self._is_sharded = type(probe.model.base).__name__, probe.model.is_sharded
+        self._read: set[str] = set()
+        self._layouts: dict[VerifiedLayout, tuple[VerifiedLayout, frozenset[str]]] = {}
+        self._hears_padding: bool | None = None
+
+    def checked(self, batch: Batch) -> Batch:
+        """Returns the batch, without any padding that the model would hear. Raises `ValueError` if it is not exact."""
+        if self._can_probe:
+            for row in _rows_with(batch, set(joined_keys(batch)) - self._read):
+                self._require_read(row)
+        if (padding := _padding_of(batch)) is None:
+            return batch
+        if self._hears_padding is None and self._can_probe:
+            self._hears_padding = self._test_padding(next(_rows_with(batch, {padding.name})), padding)
+        if self._hears_padding is None:
+            text = "The model could not be tested here on whether the padding of a clip changes its result."
+            warnings.warn(text, stacklevel=1)  # from one place and in the same words, so Python shows it once
+        if not self._hears_padding:
+            return batch
+        if padding.lengths.min() < padding.lengths.max():
+            raise ValueError(
+                f"This {self._name} hears the padding of a clip, so clips of different lengths cannot be exact in one "
+                "call. Give it one example at a time, with packing='none' and micro-batches of one row."
+            )
+        return _resized(batch, padding, padding.lengths.max())
+
+    def layout(self, text: VerifiedLayout, batch: Batch) -> VerifiedLayout:
+        """Returns the layout for text, or a simpler one if that is not exact with the kinds of media met so far."""
+        chosen, tested = self._layouts.get(text, (text, frozenset()))
+        for row in _rows_with(batch, set(joined_keys(batch)) - tested):
+            if chosen.layout is UNPACKED or not self._can_probe:
+                return VerifiedLayout(UNPACKED)
+            chosen, tested = self._narrowed(chosen, row), tested.union(joined_keys(row))
+            self._layouts[text] = chosen, tested
+        return chosen
+
+    @property
+    def _can_probe(self) -> bool:
+        """The ranks of a sharded model meet media at different steps, and a DataLoader's worker must not run it."""
+        return not self._is_sharded and not torch.utils.data.get_worker_info()
+
+    def _require_read(self, row: Batch) -> None:
+        """Most models take any keyword argument, and would train on the placeholders without a word."""
+        for name in (name for name in joined_keys(row) if row[name].dtype.kind == "f" and row[name].ndim > 1):
+            noisy = row[name] * np.random.default_rng(0).uniform(-2, 2, row[name].shape[-1]).astype(row[name].dtype)
+            with contextlib.suppress(ForwardFailed):  # the model's own error, in training, says more
+                if name not in self._read and self.probe.have_equal_logits(row, row | {name: noisy}):
+                    raise ValueError(
+                        f"The batch has `{name}`, which this {self._name} does not read. Use the model that the "
+                        "processor belongs to."
+                    )
+        self._read.update(joined_keys(row))
+
+    def _test_padding(self, row: Batch, padding: Padding) -> bool:
+        longest = int(_lengths(row[padding.name], padding.axis).max())
+        for length in range(longest, max(longest - _LENGTHS_TRIED, 0), -1):
+            bare = _resized(row, padding, length)
+            with contextlib.suppress(ForwardFailed):  # as where the tokens or the model fix the length
+                if not self.probe.have_close_logits(bare, _resized(bare, padding, longest + _LENGTHS_TRIED)):
+                    return True
+        return False
+
+    def _narrowed(self, verified: VerifiedLayout, row: Batch) -> VerifiedLayout:
+        """Some models pass their keyword arguments on to an encoder, where the text's `cu_seqlens` are wrong."""
+        probe, trial = self.probe, self._trial(row)
+        without_offsets = tuple(key for key in verified.layout.keys if key not in FLASH_ATTENTION_KEYS)
+        for keys in dict.fromkeys([verified.layout.keys, without_offsets]):
+            layout = replace(verified.layout, keys=keys)
+            has_axes = bool(layout.axes) == bool(probe.rope_index)
+            if (
+                has_axes
+                and probe.is_exact(layout, probe.short_trial())
+                and probe.is_exact(layout, trial, training=True)
+            ):
+                return replace(verified, layout=layout)
+        _log.warning(
+            "Packed media are not exact on this model, so in a batch with media each example gets its own row."
+        )
+        return VerifiedLayout(UNPACKED)
+
+    def _trial(self, row: Batch) -> SwapTrial:
+        """Puts the row's examples with media between two examples of text, which then change places."""
+        segments = row["segment_ids"]
+        with_media = segments[np.isin(row["tokens"], placeholder_ids(self.probe.model))]
+        kept = np.isin(segments, with_media) if len(with_media) else segments > 0
+        x, y = (collate([[example]]) for example in self.probe.examples(7, 7))
+
+        def between(before: Batch, after: Batch) -> Batch:
+            after = after | {"segment_ids": after["segment_ids"] + segments.max() + 1}
+            inner = row | {"segment_ids": segments + 1}
+            blank = np.zeros_like(before["tokens"])
+            return row | {
+                name: np.hstack([before.get(name, blank), inner[name][kept][None], after.get(name, blank)])
+                for name in (*before, *per_token_keys(row))
+            }
+
+        return SwapTrial(between(x, y), between(y, x))
+
+
+def placeholder_ids(model: ModelRunner) -> list[int]:
+    ids = (getattr(model.base.config, f"{kind}_token_id", None) for kind in ("image", "audio", "video"))
+    return [token for token in ids if isinstance(token, int)]
+
+
+def _rows_with(batch: Batch, names: set[str]) -> Iterator[Batch]:
+    """Yields single rows that between them have each of these arrays."""
+    sizes = zip(joined_keys(batch), batch[MEDIA_SIZES].T, strict=True)
+    for row in sorted({int(np.argmax(column > 0)) for name, column in sizes if name in names and column.any()}):
+        yield roots_only(take_rows(batch, row, row + 1))
+
+
+def _padding_of(batch: Batch) -> Padding | None:
+    """Finds the zeros with which a batch has made its clips equally long."""
+    for name in joined_keys(batch):
+        if name.startswith(_AUDIO_NAMES) and batch[name].dtype.kind == "f":
+            for axis in range(1, batch[name].ndim):
+                if (lengths := _lengths(batch[name], axis)).min() < batch[name].shape[axis]:
+                    return Padding(name, axis, lengths)
+    return None
+
+
+def _lengths(clips: np.ndarray, axis: int) -> Ints:
+    filled = np.moveaxis(clips, axis, 1).reshape(len(clips), clips.shape[axis], -1).any(axis=2)
+    return filled.shape[1] - np.argmax(filled[:, ::-1], axis=1)
+
+
+def _resized(batch: Batch, padding: Padding, length: int) -> Batch:
+    """Cuts the clips or pads them with zeros, and with them each array of audio that is as long, such as their mask."""
+    size, arrays = batch[padding.name].shape[padding.axis], {}
+    for name in (name for name in joined_keys(batch) if name.startswith(_AUDIO_NAMES)):
+        array = batch[name]
+        if size in array.shape[1:]:
+            axis = padding.axis if name == padding.name else array.shape.index(size, 1)
+            widths = [(0, max(length - size, 0) * (other == axis)) for other in range(array.ndim)]
+            arrays[name] = np.pad(array, widths).take(range(length), axis)
+    return batch | arrays

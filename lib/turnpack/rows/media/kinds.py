@@ -1,0 +1,37 @@
+"""The kinds of media, and where they stand in a Conversation."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from turnpack.values import MediaKind
+
+KINDS: tuple[MediaKind, ...] = ("image", "audio", "video")
+
+MEDIA_COLUMNS: Mapping[str, MediaKind] = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
+"""The columns that hold a row's media."""
+
+PART_TYPES: Mapping[str, MediaKind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
+"""The `type` of a part that holds one, in the spellings of transformers, vLLM and OpenAI."""
+
+LOCATION_KEYS = ("bytes", "path", "url")
+"""The keys under which an object holds a file: a feature of `datasets`, or OpenAI's `image_url`."""
+
+RATE_KEYS: Mapping[MediaKind, str] = {"audio": "sampling_rate", "video": "fps"}
+"""The key of a part that gives the rate of its samples or frames."""
+
+
+def tag(kind: MediaKind) -> str:
+    """How data sets mark its place in their text."""
+    return f"<{kind}>"
+
+
+def is_media_part(part: Mapping[str, Any]) -> bool:
+    """A normalised part is `{"type": kind, kind: source}`."""
+    return isinstance(kind := part.get("type"), str) and kind in KINDS and kind in part
+
+
+def media_parts(messages: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The media of normalised messages in order, each with the number of its message."""
+    for index, message in enumerate(messages):
+        if isinstance(message["content"], list):
+            yield from ((index, part) for part in message["content"] if part["type"] != "text")
