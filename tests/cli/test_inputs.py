@@ -28,6 +28,8 @@ def test_a_wrong_path_or_flag_fails_before_a_model_or_a_heavy_library_loads(tmp_
         "no data file at gone.jsonl": ["inspect", "gone.jsonl", *MODEL],
         "no data file at gone/*.csv": ["prepare", "gone/*.csv", *MODEL, "--out", "out"],
         "no data file at ./gone": ["export", "./gone", *MODEL, "--seq-len", "64", "--out", "a.parquet"],
+        "is data, and a recipe": ["build", CHATS],
+        "The extra 'tokens'": [*stats, "--extras", "tokens"],
         "gone.yaml": ["build", "gone.yaml"],
         "Did you mean 'chats.jsonl'": ["stats", "typo.yaml"],
         "checkpoint has no tokenizer": ["check", "--model", "checkpoint"],
@@ -55,7 +57,7 @@ def test_a_wrong_path_or_flag_fails_before_a_model_or_a_heavy_library_loads(tmp_
 
 def test_a_missing_path_that_is_shaped_like_a_hub_name_is_refused_if_the_hub_lacks_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "repo_exists", lambda name, repo_type: False)
+    monkeypatch.setattr(huggingface_hub, "file_exists", lambda name, file, repo_type: False)
     (tmp_path / "data").mkdir()
     assert "data/chts is no file or folder" in run("inspect", "data/chts", *MODEL, code=1)
 

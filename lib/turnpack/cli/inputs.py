@@ -11,13 +11,15 @@ import click
 
 import turnpack
 from turnpack.cli.messages import RECIPE_IN_USE
-from turnpack.rows.readers.locations import is_hub_name, is_url
+from turnpack.fields import require_extra_name
+from turnpack.rows.readers.locations import EXTENSION, is_hub_name, is_url
 
 if TYPE_CHECKING:
     from turnpack import ChatFormat, Corpus, Recipe
     from turnpack.rows.readers.reader import Reader
 
 _FORMAT = ("template", "template_kwargs", "fold_system", "allow_special", "as_text", "generation_blocks", "date")
+_ON_THE_HUB = {"model": ("tokenizer_config.json", "config.json"), "dataset": (".gitattributes", "README.md")}
 _READING = ("split", "config", "revision", "maker", "columns", "encoding")
 
 
@@ -92,6 +94,8 @@ def take_input(options: dict[str, Any], own: Collection[str]) -> "Rows | Prepare
 
 
 def open_recipe(path: str, trust_remote_code: bool) -> "Recipe":
+    if EXTENSION.search(path):
+        raise click.UsageError(f"{path} is data, and a recipe is a YAML file. For one source, use `turnpack prepare`.")
     click.get_current_context().meta[RECIPE_IN_USE] = True
     return turnpack.Recipe.from_file(path, trust_remote_code=trust_remote_code)
 
@@ -110,6 +114,8 @@ def take_rows(options: dict[str, Any]) -> Rows:
         _require_on_hub(given[0], "dataset")
     Reshape(options["maker"], options["columns"])
     turnpack.Normalize(roles=options["roles"])
+    for name in options["extras"]:
+        require_extra_name(name)
     data = given[0] if len(given) == 1 else list(given) or None
     reader = open_rows(data, **{name: options[name] for name in _READING})
     return Rows(reader, take_model(options), options)
@@ -162,13 +168,16 @@ def _require_on_hub(name: str, kind: str) -> None:
     owner, slash, _ = name.partition("/")
     if not is_hub_name(name) or (slash and not os.path.isdir(owner)):
         return
-    from huggingface_hub import constants, repo_exists
+    from huggingface_hub import constants, errors, file_exists
 
     if Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}").exists():
         return
     try:
-        found = repo_exists(name, repo_type=kind)
-    except Exception:  # the errors of a Hub that cannot be reached differ between the client's versions
-        found = not slash
+        found = any(file_exists(name, file, repo_type=kind) for file in _ON_THE_HUB[kind])
+    except errors.GatedRepoError:
+        found = True
+    except Exception as error:  # the errors of a Hub that cannot be reached differ between the client's versions
+        why = type(error).__name__
+        raise FileNotFoundError(f"{name} is no file or folder, and asking the Hub failed ({why}). Check it.") from error
     if not found:
         raise FileNotFoundError(f"{name} is no file or folder, and was not found on the Hub. Check the path.")
