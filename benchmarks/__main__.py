@@ -81,7 +81,8 @@ def main():
             "growth": lambda: subprocess.run([sys.executable, "-m", "benchmarks.growth"], check=True),
             "prefixes": lambda: _prefixes().rows_saved(*repeating),
             "epochs": lambda: _prefixes().epoch_times(*repeating, args.repeats),
-            "peers": lambda: peers.run(files, args.repeats, args.chart),  # last, as it patches the process for Megatron
+            # Last, as it patches the process for Megatron.
+            "peers": lambda: peers.run(args.tokenizers[0], kinds, args.repeats, args.chart),
         }
         for name in sorted(args.only, key=PARTS.index):
             parts[name]()

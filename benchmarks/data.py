@@ -30,6 +30,20 @@ def write(rows, path):
     return path
 
 
+def for_arrow(row):
+    """Tools and arguments as JSON text, as data sets store them, since a column has one type."""
+
+    def stored(call):
+        return call | {
+            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        }
+
+    messages = [
+        m | {"tool_calls": list(map(stored, m["tool_calls"]))} if "tool_calls" in m else m for m in row["messages"]
+    ]
+    return {"messages": messages} | ({"tools": json.dumps(row["tools"])} if "tools" in row else {})
+
+
 def has_calls(row):
     return any(message.get("tool_calls") for message in row["messages"])
 

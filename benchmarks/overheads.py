@@ -55,7 +55,9 @@ def other_ways(names, kinds, folder, repeats):
     for name in names:
         for kind, rows in kinds.items():
             path, (tokenizer, label) = data.write(rows, Path(folder, f"{kind}.jsonl")), load(name, rows)
-            pq.write_table(pa.Table.from_pylist(list(map(_for_arrow, rows))), parquet := path.with_suffix(".parquet"))
+            pq.write_table(
+                pa.Table.from_pylist(list(map(data.for_arrow, rows))), parquet := path.with_suffix(".parquet")
+            )
             ways = [
                 functools.partial(ours, path),
                 functools.partial(_lazily, path),
@@ -68,18 +70,6 @@ def other_ways(names, kinds, folder, repeats):
             lines.append([label, kind, *(spread(own / usual, ".2f", "x") for own in others)])
     header = ["Vocabulary", "Chats", "A lazy chain", "With a step that does nothing", "From Parquet"]
     table("Other ways, over `prepare` from JSONL", header, lines)
-
-
-def _for_arrow(row):
-    """Tools and arguments as JSON text, as data sets store them, since a column has one type."""
-
-    def stored(call):
-        return call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-
-    messages = [
-        m | {"tool_calls": list(map(stored, m["tool_calls"]))} if "tool_calls" in m else m for m in row["messages"]
-    ]
-    return {"messages": messages} | ({"tools": json.dumps(row["tools"])} if "tools" in row else {})
 
 
 def traces(name, plain, folder, repeats):

@@ -1,6 +1,11 @@
-"""turnpack beside the other ways to get training batches, all with SmolLM2's tokenizer."""
+"""turnpack beside the other ways to get training batches, all with one tokenizer and Qwen3's template.
 
+The tools that mask need TRL's copy of the template, which has markers and writes earlier answers a little differently.
+"""
+
+import itertools
 import tempfile
+from pathlib import Path
 
 import datasets
 import grain
@@ -9,43 +14,44 @@ import transformers
 import trl
 
 import turnpack
-from benchmarks import speed
-from benchmarks.common import SEQ_LEN, cold_format, spread, table, timed, with_chatml, write_jsonl
+from benchmarks import data, production
+from benchmarks.common import SEQ_LEN, cold_format, spread, table, timed, with_chatml
 from tests.support import megatron, models
 
-_ROWS = 1500  # the slowest peer would take minutes for more
+_BRIDGE_ROWS = 500  # it has no fixed costs, and would take minutes for all
+_KINDS = {"plain": "Plain chats", "tools": "Tool chats"}
 
 
-def _trl(path, chats, tokenizer):
-    tokenizer.chat_template = models.template("smollm2_training")
+def _trl(path, rows, tokenizer):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1))
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(
             folder, packing=True, max_length=SEQ_LEN, assistant_only_loss=True, use_cpu=True, bf16=False, report_to=[]
         )
-        rows = datasets.Dataset.from_list([{"messages": messages} for messages in chats])
+        stored = datasets.Dataset.from_list(list(map(data.for_arrow, rows)))
         seconds, trainer = timed(
-            lambda: trl.SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
+            lambda: trl.SFTTrainer(model, settings, train_dataset=stored, processing_class=tokenizer)
         )
     return seconds, [token for pack in trainer.train_dataset["input_ids"] for token in pack]
 
 
-def _bridge(path, chats, tokenizer):
+def _bridge(path, rows, tokenizer):
     from megatron.bridge.data.collators.sft import text_chat_collate_fn
 
-    groups = [[{"messages": messages} for messages in chats[at : at + 8]] for at in range(0, len(chats), 8)]
+    groups = [rows[:_BRIDGE_ROWS][at : at + 8] for at in range(0, min(len(rows), _BRIDGE_ROWS), 8)]
     seconds, batches = timed(lambda: [text_chat_collate_fn(group, tokenizer) for group in groups])
     return seconds, [token for batch in batches for token in batch["input_ids"][batch["attention_mask"] > 0].tolist()]
 
 
-def _transformers(path, chats, tokenizer):
-    seconds, pairs = timed(speed.baseline, path, tokenizer, "smollm2")
-    return seconds, [token for ids, _ in pairs for token in ids]
+def _transformers(path, rows, tokenizer):
+    seconds, encoded = timed(lambda: production.baseline(path, tokenizer, chat_template=models.template("qwen3")))
+    return seconds, [token for (ids,) in encoded for token in ids]
 
 
-def _grain(path, chats, tokenizer):
+def _grain(path, rows, tokenizer):
     def work():
-        pairs = speed.baseline(path, tokenizer, "smollm2")
+        keys = "input_ids", "assistant_masks"
+        pairs = production.baseline(path, tokenizer, keys, return_assistant_tokens_mask=True)
         return _grain_packs([{"ids": np.array(ids), "mask": np.array(mask)} for ids, mask in pairs])
 
     seconds, packs = timed(work)
@@ -58,53 +64,70 @@ def _grain_packs(examples):
     return list(grain.experimental.BestFitPackIterDataset(stream, length_struct=widths, num_packing_bins=128))
 
 
-def _turnpack(path, chats, tokenizer):
-    seconds, _ = timed(speed.ours, path, chat := cold_format(tokenizer, "smollm2"))
-    return seconds, [token for example in turnpack.prepare(path, chat) for token in example.tokens.tolist()]
+def _turnpack(path, rows, tokenizer):
+    seconds, _ = timed(production.ours, path, chat := cold_format(tokenizer, "qwen3"))
+    return seconds, [token for example in production.prepared(path, chat) for token in example.tokens.tolist()]
 
 
 PEERS = {
     "turnpack": _turnpack,
-    "transformers, no packing": _transformers,
+    "transformers, no mask and no packing": _transformers,
     "transformers and Grain's packer": _grain,
     "TRL, bfd packing": _trl,
     "Megatron-Bridge's collate": _bridge,
 }
 
 
-def run(files, repeats, chart):
+def run(name, kinds, repeats, chart):
     megatron.enable()
-    label, (_, chats) = next(iter(files.items()))
-    lengths = [len(ids) for ids in with_chatml(models.SMOLLM).apply_chat_template(chats[:_ROWS])["input_ids"]]
-    chats = [messages for messages, length in zip(chats, lengths, strict=False) if length <= SEQ_LEN]
+    tokenizer = with_chatml(name)
+    tokenizer.chat_template = models.template("qwen3_training")
+    speeds = {kind: _speeds(rows, tokenizer, repeats) for kind, rows in kinds.items()}
+    lines = [[peer] for peer in PEERS]
+    for own in speeds.values():
+        for line, peer in zip(lines, PEERS, strict=True):
+            ratio = spread(np.divide(own["turnpack"], own[peer]), unit="x")
+            line += [spread(own[peer], ".2f"), "" if peer == "turnpack" else ratio]
+    header = [text for kind in speeds for text in (f"{_KINDS[kind]}, M tokens/s", "turnpack is faster by")]
+    table(f"Beside other tools, with {Path(name).name}'s tokenizer", ["Tool", *header], lines)
+    if chart:
+        _draw(speeds, Path(name).name, chart)
+
+
+def _speeds(rows, tokenizer, repeats):
+    """For each peer, its millions of tokens a second in each run."""
+    rows = [rows[number] for number in np.random.default_rng(0).permutation(len(rows))]
     speeds = {name: [] for name in PEERS}
     with tempfile.TemporaryDirectory() as folder:
-        path = write_jsonl(chats, f"{folder}/chats.jsonl")
-        for _ in range(repeats):
-            outputs = {name: peer(path, chats, with_chatml(models.SMOLLM)) for name, peer in PEERS.items()}
-            for name, (seconds, tokens) in outputs.items():
-                assert sorted(tokens) == sorted(outputs["turnpack"][1]), f"{name} gives other tokens"
-                speeds[name].append(len(tokens) / seconds / 1e6)
-    rows = [
-        [name, spread(own, ".2f"), spread(np.divide(speeds["turnpack"], own), unit="x")] for name, own in speeds.items()
-    ]
-    table(f"Beside other tools, on {label}", ["Tool", "M tokens/s", "turnpack is faster by"], rows)
-    if chart:
-        _draw({name: np.median(own) for name, own in speeds.items()}, label, chart)
+        encoded = production.baseline(path := data.write(rows, Path(folder, "chats.jsonl")), tokenizer)
+        fitting = [(row, np.array(ids)) for row, (ids,) in zip(rows, encoded, strict=True) if len(ids) <= SEQ_LEN]
+        rows, marked = map(list, zip(*fitting, strict=True))
+        data.write(rows, path)
+        stock = _transformers(path, rows, tokenizer)[1]
+        wanted = {_turnpack: stock, _transformers: stock, _bridge: np.concatenate(marked[:_BRIDGE_ROWS])}
+        wanted = {peer: np.sort(wanted.get(peer, np.concatenate(marked))) for peer in PEERS.values()}
+        del encoded, stock
+        for _, (name, peer) in itertools.product(range(repeats), PEERS.items()):
+            seconds, tokens = peer(path, rows, tokenizer)
+            assert np.array_equal(np.sort(tokens), wanted[peer]), f"{name} gives other tokens"
+            speeds[name].append(len(tokens) / seconds / 1e6)
+    return speeds
 
 
 def _draw(speeds, label, path):
     import matplotlib.figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "turnpack"})
-    figure = matplotlib.figure.Figure((7.5, 2.2), layout="constrained")
-    axes = figure.subplots()
-    names = sorted(speeds, key=speeds.get)
+    figure = matplotlib.figure.Figure((8.5, 2.4), layout="constrained")
+    names = list(reversed(PEERS))
     colours = ["#1a7f37" if name == "turnpack" else "#8c959f" for name in names]
-    axes.bar_label(axes.barh(names, [speeds[name] for name in names], color=colours), fmt=" %.2f")
-    axes.set_xlabel(f"million tokens a second on one core (SmolLM2, {label})")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(x=0.1)
+    panels = figure.subplots(1, len(speeds), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (kind, own) in zip(panels, speeds.items(), strict=True):
+        axes.bar_label(axes.barh(names, [np.median(own[name]) for name in names], color=colours), fmt=" %.2f")
+        axes.set_title(_KINDS[kind], size="medium", loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(x=0.18)
+    figure.supxlabel(f"million tokens a second on one core, with the {label} vocabulary", size="medium")
     figure.savefig(path, metadata={"Date": None})
 
 

@@ -33,19 +33,20 @@ def new_format(tokenizer):
     return cold_format(tokenizer, date=datetime.date.today())
 
 
-def baseline(path, tokenizer, **options):
+def baseline(path, tokenizer, keys=("input_ids",), **options):
     """The quickest use of `apply_chat_template`: many chats a call, which must then have the same tools."""
     with open(path, "rb") as file:
         rows = list(map(json.loads, file))
-    groups, ids = collections.defaultdict(list), {}
+    groups, done = collections.defaultdict(list), {}
     for number, row in enumerate(rows):
         groups[repr(row.get("tools"))].append(number)
     for numbers in groups.values():
         for at in range(0, len(numbers), _AT_ONCE):
             some = numbers[at : at + _AT_ONCE]
             chats, tools = [rows[number]["messages"] for number in some], rows[some[0]].get("tools")
-            ids.update(zip(some, tokenizer.apply_chat_template(chats, tools, **options)["input_ids"], strict=True))
-    return [ids[number] for number in range(len(rows))]
+            encoded = tokenizer.apply_chat_template(chats, tools, **options)
+            done.update(zip(some, zip(*(encoded[key] for key in keys), strict=True), strict=True))
+    return [done[number] for number in range(len(rows))]
 
 
 def prepared(path, chat, history="as_rendered", **options):
@@ -65,7 +66,7 @@ def run(names, kinds, folder, repeats):
             runs = []
             for _ in range(repeats):
                 theirs, wanted = timed(baseline, path, tokenizer)
-                wanted = [np.array(ids, np.int32) for ids in wanted]
+                wanted = [np.array(ids, np.int32) for (ids,) in wanted]
                 seconds, tokens = timed(ours, path, new_format(tokenizer))
                 runs.append((tokens / theirs, tokens / seconds))
             spent = seconds_by_stage(ours, path, chat := new_format(tokenizer))
