@@ -10,6 +10,7 @@ SHORT := \
 	tests/adapters/hf/with_packing \
 	tests/chat/test_format.py
 SHORT_oldest := \
+	tests/chat/tokenizer/test_description.py \
 	tests/rows/readers/test_hub.py \
 	tests/rows/test_source.py
 SHORT_bridge := \

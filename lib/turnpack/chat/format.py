@@ -80,9 +80,9 @@ class ChatFormat:
 
         placeholders = [] if processor is None else list(map(str, processor.all_special_multimodal_tokens))
         self._internals = FormatInternals(
-            given=loading.Held((processor, tokenizer)),
+            given=loading.UnpickledOnUse((processor, tokenizer)),
             encoder=encoder,
-            media=MediaProcessor(loading.Held(processor), sampling) if placeholders else None,
+            media=MediaProcessor(loading.UnpickledOnUse(processor), sampling) if placeholders else None,
             has_own_template=template is None,
             templates=templates,
             template_kwargs=variables,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from turnpack.chat.loading import Held
+from turnpack.chat.loading import UnpickledOnUse
 from turnpack.chat.media.processor import MediaProcessor
 from turnpack.chat.media.refusals import no_processor
 from turnpack.chat.spans.finder import SpanFinder
@@ -33,7 +33,7 @@ class FormatInternals:
         placeholders: The tokens that a processor replaces with those of an image or a clip.
     """
 
-    given: Held
+    given: UnpickledOnUse
     encoder: Encoder
     media: MediaProcessor | None
     has_own_template: bool

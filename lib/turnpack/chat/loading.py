@@ -1,4 +1,4 @@
-"""From what the user names or hands over to a tokenizer, a processor and their templates."""
+"""Loads a model's tokenizer or processor, finds it inside the wrappers of a trainer, and chooses its templates."""
 
 import functools
 import logging
@@ -26,8 +26,8 @@ _WHERE_TOKENIZERS_ARE = (
 )
 
 
-class Held:
-    """Gives an object when called. After pickling it is rebuilt only then, which spares workers an import."""
+class UnpickledOnUse:
+    """Gives an object when it is called. A worker unpickles it only then, so most never have to import transformers."""
 
     def __init__(self, value: Any) -> None:
         self.__dict__["_value"] = value
@@ -156,7 +156,7 @@ def _uses_mistral_common(given: Any) -> bool:
 
 
 def adds_bos(tokenizer: Any) -> bool:
-    """Asks only the post-processor, as calling the tokenizer would reset its truncation and padding."""
+    """Whether a text gets a BOS. This asks the post-processor, as calling the tokenizer would reset its truncation."""
     from tokenizers import Encoding
 
     post = tokenizer.backend_tokenizer.post_processor
