@@ -20,7 +20,19 @@ SHORT_bridge := \
 # The newest huggingface_hub registers a pytest plugin, which the oldest, laid over it, does not have.
 OPTIONS_oldest := -p no:huggingface_hub
 
-.PHONY: demo test test-newest sweep bench
+# Tests that start no trainer, cluster or server, and sweep no templates. Together they take under a minute.
+QUICK := \
+	tests/test_compose.py tests/test_fields.py tests/test_values.py \
+	tests/rows --ignore tests/rows/test_limits.py --ignore tests/rows/readers/test_hub.py \
+	--ignore tests/rows/columns/test_extras.py --ignore tests/rows/media \
+	tests/chat/masking tests/chat/spans tests/chat/test_history.py tests/chat/test_transforms.py \
+	tests/chat/tokenizer/test_encoder.py \
+	tests/corpus/build/test_prepare.py $(addprefix tests/corpus/test_,deduplicate.py mix.py phases.py split.py) \
+	tests/batching/test_collate.py tests/batching/test_dataset.py tests/batching/plan/test_packs.py \
+	tests/batching/prefixes/test_layout.py \
+	tests/recipe tests/cli/test_messages.py tests/cli/test_step.py
+
+.PHONY: demo test test-quick test-newest sweep bench
 .PRECIOUS: $(DEV)/versions/%/ready
 
 demo: $(DEMO)/ready
@@ -28,6 +40,11 @@ demo: $(DEMO)/ready
 	$(if $(DATA),,$(DEMO)/bin/turnpack build examples/recipe.yaml)
 
 test: test-newest test-oldest test-bridge
+
+test-quick: $(DEV)/ready
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(QUICK)
 
 test-newest: $(DEV)/ready
 	$(DEV)/bin/ruff check .

@@ -145,8 +145,8 @@ def test_a_script_with_workers_ends_quietly_whether_or_not_its_loop_did():
 
 
 def test_a_state_with_unknown_keys_is_refused_by_their_names():
-    with pytest.raises(ValueError, match=r"keys 'phases', 'share_prefixes', .*upgrade"):
-        run().iterate(state_after(1, run()) | {"share_prefixes": True, "phases": 2})
+    with pytest.raises(ValueError, match=r"keys 'phases', 'warm_up', .*upgrade"):
+        run().iterate(state_after(1, run()) | {"warm_up": True, "phases": 2})
 
 
 def test_a_closed_iterator_gives_no_more():

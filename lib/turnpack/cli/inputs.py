@@ -18,7 +18,16 @@ if TYPE_CHECKING:
     from turnpack import ChatFormat, Corpus, Recipe
     from turnpack.rows.readers.reader import Reader
 
-_FORMAT = ("template", "template_kwargs", "fold_system", "allow_special", "as_text", "generation_blocks", "date")
+_FORMAT = (
+    "template",
+    "template_kwargs",
+    "fold_system",
+    "allow_special",
+    "as_text",
+    "generation_blocks",
+    "date",
+    "video_sampling",
+)
 _ON_THE_HUB = {"model": ("tokenizer_config.json", "config.json"), "dataset": (".gitattributes", "README.md")}
 _READING = ("split", "config", "revision", "maker", "columns", "encoding")
 

@@ -95,6 +95,7 @@ model_options = _together(
     click.option("--as-text", multiple=True, metavar="TOKEN", help="An added token whose spelling stays text."),
     click.option("--generation-blocks", is_flag=True, help="Obey the template's {% generation %} blocks."),
     click.option("--date", type=datetime.date.fromisoformat, metavar="YYYY-MM-DD", help="The template's today."),
+    click.option("--video-sampling", type=_json_object, metavar="JSON", help="Which frames of a video are taken."),
 )
 
 data_options = _together(

@@ -15,6 +15,7 @@ from turnpack.batching.plan.order import shuffled
 from turnpack.batching.plan.packs import plan_packs
 from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.errors import DataError, require_count
+from turnpack.progress import progress
 from turnpack.values import Example, ExampleArrays, Ints
 
 _SCHEMA = pa.schema(
@@ -84,7 +85,7 @@ def _write(corpus: Corpus, packs: Sequence[Ints], out: Path, multiple: int, eos_
     unfinished = out.with_name(f"{out.name}.partial")
     try:
         with pq.ParquetWriter(unfinished, _SCHEMA) as writer:
-            for start in range(0, len(packs), _GROUP):
+            for start in progress(range(0, len(packs), _GROUP), "exporting", unit="row groups"):
                 rows = [_row(_storable(corpus, pack), multiple, eos_id) for pack in packs[start : start + _GROUP]]
                 writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
         unfinished.replace(out)

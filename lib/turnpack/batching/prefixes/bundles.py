@@ -14,6 +14,7 @@ from turnpack.batching.prefixes.contexts import branches_of, context_of, overlap
 from turnpack.batching.prefixes.sorting import sort_contexts
 from turnpack.batching.schedule import Schedule
 from turnpack.batching.table import ExampleTable
+from turnpack.progress import progress
 from turnpack.values import Example, ExampleArrays, Ints
 
 _READ_AT_ONCE = 256  # units
@@ -122,7 +123,7 @@ def _with_shared_prompts(table: ExampleTable, units: Units, align: int) -> Units
 
 def _read(table: ExampleTable, units: Units, chosen: Ints) -> Iterator[list[Example | ExampleArrays]]:
     """Yields the examples of each of these units."""
-    for start in range(0, len(chosen), _READ_AT_ONCE):
+    for start in progress(range(0, len(chosen), _READ_AT_ONCE), "comparing prefixes", unit="blocks"):
         members = [units.members([unit]) for unit in chosen[start : start + _READ_AT_ONCE].tolist()]
         examples = iter(table.read(list(itertools.chain(*members))))
         yield from (list(itertools.islice(examples, len(own))) for own in members)

@@ -53,7 +53,7 @@ def _write_shards(
 ) -> list[LoadMedia | None]:
     """Gives what loads the media of each."""
     loaders = []
-    with progress(None, "saving", total=examples, unit=" examples") as bar:
+    with progress(None, "saving", total=examples, unit="examples") as bar:
         for number, shard in enumerate(shards):
             folder.announce(stem := f"shard-{number:05}-{key}")
             summary, data = shard_file(shard, Report(), stem)
