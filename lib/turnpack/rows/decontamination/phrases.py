@@ -62,21 +62,24 @@ class Phrases:
             firsts, stops, phrases = self._candidates(words, window)
             owners = row_firsts.searchsorted(firsts, "right") - 1
             within = stops <= row_firsts[owners + 1]
-            for row, first, stop, phrase in np.stack([owners, firsts, stops, phrases], 1)[within].tolist():
+            for row, first, stop, phrase in sorted(np.stack([owners, firsts, stops, phrases], 1)[within].tolist()):
                 if row not in found and (match := self._confirmed(words, first, stop, phrase)):
                     found[row] = match
         return found
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_filter"}
+        return {name: value for name, value in vars(self).items() if name != "_filters"}
 
     @functools.cached_property
-    def _filter(self) -> tuple[NDArray[np.bool_], np.uint64]:
-        """Tells by a hash's highest bits, in one look-up, that it is no opening. Also gives the shift to those."""
-        bits = min(len(self.openings).bit_length() + 5, 25)
-        table, shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
-        table[self.openings >> shift] = True
-        return table, shift
+    def _filters(self) -> list[tuple[NDArray[np.bool_], np.uint64]]:
+        """For each size, a table that tells by a hash's highest bits that it is no opening, and the shift to those."""
+        filters, sizes = [], _opening_sizes(self.lengths)
+        for own in (self.openings[sizes == size] for size in self.opening_sizes):
+            bits = min(max(len(own).bit_length() + 5, 15), 25)
+            table, shift = np.zeros(2**bits, bool), np.uint64(64 - bits)
+            table[own >> shift] = True
+            filters.append((table, shift))
+        return filters
 
     def _candidates(self, words: Words, window: "_Window") -> tuple[Ints, Ints, Ints]:
         """The first word and the stop of what hashes like a phrase, and the number of the first such phrase."""
@@ -90,9 +93,10 @@ class Phrases:
 
     def _opened(self, words: Words, window: "_Window") -> Iterator[tuple[Ints, Ints]]:
         """The runs of whole words that open like a phrase and are as long as it."""
-        table, shift = self._filter
-        for hashes in window.openings(words.starts[window.first : window.stop], self.opening_sizes):
+        opened = window.openings(words.starts[window.first : window.stop], self.opening_sizes)
+        for hashes, (table, shift) in zip(opened, self._filters, strict=True):
             passed = np.flatnonzero(table.take((hashes >> shift).view(np.int64)))
+            passed = passed[hashes[passed].argsort()]  # sorted keys are quicker to look up
             low, high = self.openings.searchsorted(hashes[passed]), self.openings.searchsorted(hashes[passed], "right")
             firsts = np.repeat(window.first + passed, high - low)
             ends = words.starts[firsts] + self.lengths[_ranges(low, high - low)]
@@ -121,7 +125,7 @@ def phrases_of(texts: Sequence[str], is_question: Sequence[bool], n: int) -> Phr
     firsts = _ranges(words.firsts[:-1], made)
     stops = firsts + np.repeat(np.minimum(counts, n), made)
     starts, lengths = words.starts[firsts], words.starts[stops] - words.starts[firsts]
-    sizes = np.minimum(2 ** np.log2(lengths).astype(np.int64), _LONGEST_OPENING)
+    sizes = _opening_sizes(lengths)
     hashes, openings = np.zeros((2, len(firsts)), np.uint64)
     for window in _windows(words):
         own = slice(*firsts.searchsorted([window.first, window.stop]))
@@ -175,6 +179,10 @@ def _powers() -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     inverses = np.full(size, pow(_BASE, -1, 2**64), np.uint64)
     inverses[0] = 1
     return np.full(size, _BASE, np.uint64).cumprod(), np.cumprod(inverses)
+
+
+def _opening_sizes(lengths: Ints) -> Ints:
+    return np.minimum(2 ** np.log2(lengths).astype(np.int64), _LONGEST_OPENING)
 
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
