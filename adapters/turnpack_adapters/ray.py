@@ -1,6 +1,7 @@
 """Runs `prepare` on a Ray cluster."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from turnpack_adapters._extras import needs
 
 with needs("turnpack[ray]"):
     import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 __all__ = ["RayWorkers"]
 
@@ -18,9 +20,10 @@ _loaded: dict[str, Callable[[Any], Any]] = {}
 
 @dataclass(frozen=True)
 class RayWorkers:
-    """Pass this as `prepare`'s `workers`, with an `out` folder that every node sees under the same path.
+    """Pass this as `prepare`'s `workers`, with an `out` that every node sees: a URL, or a shared folder.
 
-    Each shard is one task. Ray runs a task again if its worker dies, and a shard is the same whoever writes it.
+    The tasks read the data's files and write the shards themselves. Ray runs a task again if its worker dies, and a
+    shard is the same whoever writes it.
 
     Attributes:
         address: The cluster to join, unless `ray.init` has been called.
@@ -29,12 +32,7 @@ class RayWorkers:
     address: str | None = None
 
     def __call__(self, function: Callable[[Any], Any], jobs: Iterable[Any], /) -> Iterator[Any]:
-        joined = not ray.is_initialized()
-        if joined:
-            if self.address is None:
-                raise ValueError("RayWorkers needs the address of a cluster, or a call of ray.init before it.")
-            ray.init(self.address)
-        try:
+        with self._joined():
             task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_run)
             shared = [ray.put(function)]  # inside a list, Ray leaves it to the task to fetch
             ahead = 2 * int(ray.cluster_resources().get("CPU", 1)) + 1
@@ -44,9 +42,28 @@ class RayWorkers:
                 if len(pending) >= ahead:
                     yield _result(pending.popleft())
             yield from map(_result, pending)
-        finally:
-            if joined:
-                ray.shutdown()
+
+    def on_every_node(self, function: Callable[[], Any], /) -> list[Any]:
+        """What the function gives on each node that can run tasks."""
+        with self._joined():
+            nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+            task = ray.remote(num_cpus=0, max_retries=_RETRIES)(_call)
+            places = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)  # soft, for one that has left
+            return list(map(_result, [task.options(scheduling_strategy=place).remote(function) for place in places]))
+
+    @contextlib.contextmanager
+    def _joined(self) -> Iterator[None]:
+        if ray.is_initialized():
+            yield
+            return
+        if self.address is None:
+            raise ValueError("RayWorkers needs the address of a cluster, or a call of ray.init before it.")
+        with ray.init(self.address):
+            yield
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
 
 
 def _run(shared: list[Any], job: Any) -> Any:

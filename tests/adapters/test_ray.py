@@ -1,5 +1,6 @@
-"""Runs a real local Ray on the loopback address, in a network namespace of its own where one can be made."""
+"""Runs a real Ray of two nodes on the loopback address, in a network namespace of its own where one can be made."""
 
+import gzip
 import json
 import os
 import pickle
@@ -8,10 +9,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import turnpack
 from tests.support import models, tokenizers
+from tests.support.corpora import assert_same
 from tests.support.masks import exchanges
 
 QUIET_RAY = {
@@ -29,12 +33,15 @@ def isolation():
     return prefix if works else []
 
 
-def test_ray_gives_the_same_corpus_even_when_a_worker_dies(tmp_path):
+def test_two_nodes_read_the_data_themselves_and_give_the_same_corpus_even_when_a_worker_dies(tmp_path):
     tokenizer = tokenizers.bytewise(models.template("smollm2"))
     tokenizer.save_pretrained(tmp_path / "model")
     rows = [exchanges(f"q{number}", "a", id=number) for number in range(200)]
-    padded = (json.dumps(row) + " " * 30_000 for row in rows)  # so that there are three shards
-    (tmp_path / "chats.jsonl").write_text("\n".join(padded))
+    padded = (json.dumps(row) + " " * 30_000 for row in rows)  # so that there are several ranges and shards
+    (data := tmp_path / "data").mkdir()
+    (data / "a.jsonl").write_text("\n".join(padded))
+    (data / "b.json.gz").write_bytes(gzip.compress(json.dumps(rows[1:9]).encode()))
+    pq.write_table(pa.Table.from_pylist(rows[1:9]), data / "c.parquet")
     (tmp_path / "chat.pickle").write_bytes(pickle.dumps(chat := turnpack.ChatFormat(tokenizer)))
 
     prefix = isolation()
@@ -44,12 +51,14 @@ def test_ray_gives_the_same_corpus_even_when_a_worker_dies(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
 
     assert (tmp_path / "died").exists()
+    assert len(list(tmp_path.glob("node-*"))) == 2
+    assert "The caller opened []" in done.stdout
     assert "DataError: row 1: " in done.stdout
-    wanted = turnpack.prepare(tmp_path / "chats.jsonl", chat)
+    wanted = turnpack.prepare(data, chat)
     for name in "library", "command":
         corpus = turnpack.Corpus.open(tmp_path / name)
-        assert len(list((tmp_path / name).glob("*.arrow"))) == 3
-        assert (corpus.fingerprint, corpus.report, list(corpus)) == (wanted.fingerprint, wanted.report, list(wanted))
+        assert len(list((tmp_path / name).glob("*.arrow"))) >= 3
+        assert_same(corpus, wanted)
 
 
 def test_no_cluster_is_looked_for_or_started_unasked():

@@ -1,4 +1,4 @@
-"""Starts a one-node Ray on loopback and prepares on it: `python -m tests.support.ray_cluster FOLDER [isolated]`."""
+"""Starts Ray with two nodes on loopback and prepares on it: `python -m tests.support.ray_cluster FOLDER [isolated]`."""
 
 import fcntl
 import os
@@ -8,31 +8,39 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
 import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 
 import turnpack
+from turnpack.rows.readers import deferred
 from turnpack_adapters.ray import RayWorkers
 
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_NODE = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 2**27}
 
 
 def start(scratch):
     # With the dashboard and usage reports off, Ray still starts a server that asks the clouds' metadata
     # addresses where it runs. Tasks do not need that server, so it is left out.
-    with mock.patch.object(ray._private.node.Node, "start_api_server"):
+    with mock.patch.object(Node, "start_api_server"):
         return ray.init(
-            address="local",
-            _node_ip_address="127.0.0.1",
-            _temp_dir=scratch,
-            num_cpus=2,
-            num_gpus=0,
-            resources={"TPU": 0},
-            object_store_memory=2**27,
-            include_dashboard=False,
+            address="local", _node_ip_address="127.0.0.1", _temp_dir=scratch, include_dashboard=False, **_NODE
         )
+
+
+def add_node(address):
+    ports = dict.fromkeys(["node_manager_port", "min_worker_port", "max_worker_port", "dashboard_agent_listen_port"], 0)
+    settings = RayParams(gcs_address=address, node_ip_address="127.0.0.1", include_log_monitor=False, **ports, **_NODE)
+    node = Node(settings, head=False)
+    while sum(entry["Alive"] for entry in ray.nodes()) < 2:
+        time.sleep(0.1)
+    assert {entry["NodeManagerAddress"] for entry in ray.nodes()} == {"127.0.0.1"}
+    return node
 
 
 def main(folder, isolated):
@@ -40,23 +48,33 @@ def main(folder, isolated):
         with socket.socket() as control:
             fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
-    def die_once(conversation):
+    def step(conversation):
+        """Dies once. The first row waits for the other node, so that neither can do all the work."""
+        (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
         if conversation["id"] == 100 and not (folder / "died").exists():
             (folder / "died").touch()
             os._exit(1)
+        while conversation["id"] == 0 and len(list(folder.glob("node-*"))) < 2:
+            time.sleep(0.1)
         return conversation
 
-    chat, data = pickle.loads((folder / "chat.pickle").read_bytes()), folder / "chats.jsonl"
+    opened = []
+    sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+    chat, data = pickle.loads((folder / "chat.pickle").read_bytes()), folder / "data"
     with tempfile.TemporaryDirectory() as scratch, start(scratch) as cluster:
         address = cluster.address_info["gcs_address"]
         assert address.startswith("127.0.0.1:"), address
-        turnpack.prepare(data, chat, out=folder / "library", steps=[die_once], workers=RayWorkers())
+        second = add_node(address)
+        with mock.patch.object(deferred, "RANGE_BYTES", 2**21):
+            turnpack.prepare(data, chat, out=folder / "library", steps=[step], version="1", workers=RayWorkers())
+        print("The caller opened", [path for path in opened if path.startswith(f"{data}/") or ".arrow" in path])
         try:
             turnpack.prepare([{"text": "a"}, {"odd": "b"}], chat, workers=RayWorkers())
         except turnpack.DataError as error:
             print(f"{type(error).__name__}: {error}")
         options = ["--model", folder / "model", "--out", folder / "command", "--ray", address]
         subprocess.run([sys.executable, "-m", "turnpack", "prepare", data, *options], check=True)
+        second.kill_all_processes(check_alive=False)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ from turnpack.corpus.report import Report
 from turnpack.corpus.shard import IndexColumn, LazyShard, Shard
 from turnpack.fields import Fields
 from turnpack.values import Example, ExampleArrays, Floats, Ints
+
+_FETCHES_AT_ONCE = 4
 
 
 class Store(PlanStore, Protocol):
@@ -118,12 +121,15 @@ class Selection:
         return [shard.example(i) if shard.has_media else shard.arrays(i) for shard, i in self.locate(indices)]
 
     def weight_sums(self, indices: Sequence[int]) -> Floats:
-        found = self._each(indices, lambda shard: shard.index_column("weight_sums"))
-        return np.array([column[inner] for column, inner in found])
+        numbers, inner = self._positions(indices)
+        columns = {number: self.shards[number].index_column("weight_sums") for number in set(numbers)}
+        return np.array([columns[number][index] for number, index in zip(numbers, inner, strict=True)])
 
     def locate(self, indices: Sequence[int]) -> Iterator[tuple[Shard, int]]:
         """For each of these examples, its shard and its index there."""
-        return self._each(indices, lambda shard: shard.load())
+        numbers, inner = self._positions(indices)
+        touched = _loaded({number: self.shards[number] for number in set(numbers)})
+        return zip(map(touched.__getitem__, numbers), inner, strict=True)
 
     def index_column(self, name: IndexColumn) -> Any:
         """One number for each example, or `None` if a shard lacks them. A stored index spares reading the shards."""
@@ -165,13 +171,12 @@ class Selection:
         sizes = starts[groups + 1] - starts[groups]
         return np.repeat(starts[groups] - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
 
-    def _each(self, indices: Sequence[int], of: Callable[[LazyShard], Any]) -> Iterator[tuple[Any, int]]:
-        """For each of these examples, what `of` gives for its shard, and its index there."""
+    def _positions(self, indices: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The numbers of these examples' shards, and their indices there."""
         places: Ints = np.asarray(indices, np.int64)
         places = places if self.picks is None else self.picks[places]
         numbers = np.searchsorted(self.starts, places, "right") - 1
-        touched = {number: of(self.shards[number]) for number in set(numbers.tolist())}
-        return zip(map(touched.__getitem__, numbers.tolist()), (places - self.starts[numbers]).tolist(), strict=True)
+        return numbers.tolist(), (places - self.starts[numbers]).tolist()
 
     def _chosen_phases(self, chosen: Ints) -> Iterator[Phase]:
         if self.phases and (np.diff(chosen) < 0).any():
@@ -182,6 +187,14 @@ class Selection:
             if first < stop:
                 yield Phase(stop, _chosen_fingerprint(phase.fingerprint, chosen[first:stop] - start))
             start = phase.stop
+
+
+def _loaded(shards: Mapping[int, LazyShard]) -> dict[int, Shard]:
+    """A step reads from many shards, so those on an object store are fetched side by side."""
+    if sum(shard.needs_fetching for shard in shards.values()) < 2:
+        return {number: shard.load() for number, shard in shards.items()}
+    with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
+        return dict(zip(shards, pool.map(lambda shard: shard.load(), shards.values()), strict=True))
 
 
 def _chosen_fingerprint(fingerprint: str, chosen: Ints) -> str:

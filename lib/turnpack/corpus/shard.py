@@ -40,6 +40,10 @@ class Metadata(NamedTuple):
 class LazyShard(Protocol):
     """A shard that may not have been mapped or fetched yet."""
 
+    @property
+    def needs_fetching(self) -> bool:
+        """Whether `load` may have to wait for another machine."""
+
     def __len__(self) -> int: ...
 
     def load(self) -> "Shard": ...
@@ -92,6 +96,10 @@ class Shard:
     @property
     def lengths(self) -> Ints:
         return np.diff(self.offsets).astype(np.int32)
+
+    @property
+    def needs_fetching(self) -> bool:
+        return False
 
     def load(self) -> "Shard":
         return self

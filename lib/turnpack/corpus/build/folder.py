@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from turnpack.chat.format import internals_of
+from turnpack.corpus.build.cluster import map_shards
 from turnpack.corpus.build.shard_maker import ShardMaker
 from turnpack.corpus.build.workers import Workers, shards_of
 from turnpack.corpus.report import Report, bounded, combined
@@ -114,7 +115,8 @@ class _Build:
         with Transaction.begin(self.folder) as transaction:
             try:
                 jobs = self._jobs(reader, transaction.finished if self.reusable else {})
-                for result in workers(_WriteShard(self.folder, self.maker), jobs):
+                write = _WriteShard(self.folder, self.maker)
+                for result in map_shards(workers, write, jobs, lambda job: job.blocks[0]):
                     transaction.add(self._stored(result))
                 manifest = self._manifest(transaction)
             except BaseException as error:

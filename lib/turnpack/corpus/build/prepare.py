@@ -1,6 +1,7 @@
 """prepare: rows to a Corpus, with every row accounted for."""
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from turnpack.chat.masking.cut import Overlong
 from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.tokenize import reference_only
 from turnpack.chat.tokenizer.encoder import BackendMismatchError
+from turnpack.corpus.build.cluster import Cluster, map_shards, open_files_on
 from turnpack.corpus.build.folder import prepare_folder
 from turnpack.corpus.build.options import ExampleOptions, RowOptions, extra_names
 from turnpack.corpus.build.shard_maker import ShardMaker
@@ -105,8 +107,10 @@ def prepare(
         "columns": columns,
         "encoding": encoding,
     }
+    if isinstance(run, Cluster):  # a corpus that is up to date opens even when the cluster is gone
+        reading["opener"] = functools.partial(open_files_on, run, sign_here=bool(folder and folder.sizes()))
     reader = data if isinstance(data, Reader) else open_rows(data, **reading)
-    if run is not map and _is_safe_to_fork(shard_maker, reader):
+    if run is not map and not callable(workers) and _is_safe_to_fork(shard_maker, reader):
         run = forking(run)
 
     def build(shard_maker: ShardMaker) -> Corpus:
@@ -140,7 +144,8 @@ def _state_checked(rows: RowOptions) -> RowOptions:
 
 
 def _in_memory(reader: Reader, shard_maker: ShardMaker, workers: Workers) -> Selection:
-    chat, done = internals_of(shard_maker.chat), list(workers(shard_maker, shards_of(reader.blocks())))
+    chat = internals_of(shard_maker.chat)
+    done = list(map_shards(workers, shard_maker, shards_of(reader.blocks()), lambda blocks: blocks[0]))
     shards = [dataclasses.replace(shard, load_media=chat.media) for shard, _ in done if len(shard)]
     return Selection(
         shards,

@@ -83,6 +83,10 @@ class StoredShard:
     store: Store
     start: int
 
+    @property
+    def needs_fetching(self) -> bool:
+        return self.folder.needs_fetching(self.entry.name)
+
     def __len__(self) -> int:
         return self.entry.examples
 

@@ -86,8 +86,24 @@ class File:
         return self.is_local and not os.path.exists(self.path)
 
     def has_tabs(self) -> bool:
-        with _faults(self.name), _archive(self) as archive, _opened(self, archive) as stream:
+        with self.opened() as stream:
             return b"\t" in stream.read(_HEAD_BYTES)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        """Its bytes, unpacked. What goes wrong in reading them is raised as a `DataError`."""
+        with _faults(self.name), _archive(self) as archive, _opened(self, archive) as stream:
+            yield stream
+
+    def size(self) -> int:
+        """The number of its stored bytes."""
+        with _faults(self.name):
+            return self.fs.size(self.path)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """These of its stored bytes, for which a remote store is asked no more."""
+        with _faults(self.name):
+            return self.fs.cat_file(self.path, start=start, end=stop)
 
 
 def file_blocks(files: Iterable[File], settings: Settings, lazy: bool) -> Iterator[Block]:

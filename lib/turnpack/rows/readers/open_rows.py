@@ -3,8 +3,8 @@
 import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from turnpack.errors import DataError
 from turnpack.rows.deep_copy import copied
@@ -23,6 +23,19 @@ from turnpack.values import element_of
 
 DROPPED_BY_USER = "dropped by a step"
 
+Opener: TypeAlias = Callable[[Sequence[File], Settings], Reader]
+
+
+def open_files(files: Sequence[File], settings: Settings) -> Reader:
+    def sign() -> str | None:
+        local = files_signature(file.path for file in files if file.is_local)
+        remote = {file.path: file.fs for file in files if not file.is_local}
+        names = [(file.name, file.sheets) for file in files]
+        how = [settings.encoding, settings.separator, settings.csv_options]
+        return local and repr([local, [fs.ukey(path) for path, fs in remote.items()], names, how])
+
+    return Reader(functools.partial(file_blocks, files, settings), sign)
+
 
 def open_rows(
     data: Any,
@@ -33,8 +46,9 @@ def open_rows(
     maker: str | Maker | None = None,
     columns: Mapping[str, str] | None = None,
     encoding: str = UTF_8,
+    opener: Opener = open_files,
 ) -> Reader:
-    """The arguments are `source`'s. No row is read yet."""
+    """The arguments are `source`'s, and `opener` is given the files that are found. No row is read yet."""
     data, config, split = with_defaults(maker, data, config, _split_text(split))
     expected = {name.lower() for pair in (columns or {}).items() for name in pair} | COLUMNS
     settings = Settings(expected, encoding_name(encoding))
@@ -47,12 +61,12 @@ def open_rows(
             raise ValueError(f"config= and revision= choose among Hub data, but {location} is a file. Leave them out.")
         if config or revision or hub.has_card(location) or (isinstance(data, str) and is_hub_name(location)):
             repository = hub.Repository(location, config, revision, settings)
-            return as_instructed(split, functools.partial(_open_repository, repository))
-        return as_instructed(split, lambda name: _open_files(find_files([location], name), settings))
+            return as_instructed(split, functools.partial(_open_repository, repository, opener))
+        return as_instructed(split, lambda name: opener(find_files([location], name), settings))
     if config or revision:
         raise ValueError("config= and revision= choose among Hub data, so `data` must be a Hub name.")
     if isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data):
-        return as_instructed(split, lambda name: _open_files(find_files(list(map(os.fspath, data)), name), settings))
+        return as_instructed(split, lambda name: opener(find_files(list(map(os.fspath, data)), name), settings))
     if is_instance(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return _open_datasets(data, split)
     if split not in (None, "train", ALL):
@@ -98,20 +112,9 @@ def _elements(chain: Any) -> Iterator[Any]:
         yield DataError("The chain dropped this row.", reason=DROPPED_BY_USER) if row is None else row
 
 
-def _open_files(files: Sequence[File], settings: Settings) -> Reader:
-    def sign() -> str | None:
-        local = files_signature(file.path for file in files if file.is_local)
-        remote = {file.path: file.fs for file in files if not file.is_local}
-        names = [(file.name, file.sheets) for file in files]
-        how = [settings.encoding, settings.separator, settings.csv_options]
-        return local and repr([local, [fs.ukey(path) for path, fs in remote.items()], names, how])
-
-    return Reader(functools.partial(file_blocks, files, settings), sign)
-
-
-def _open_repository(repository: hub.Repository, split: str | None) -> Reader:
+def _open_repository(repository: hub.Repository, opener: Opener, split: str | None) -> Reader:
     return joined([
-        _open_files(*found) if (found := repository.files(name)) else _open_dataset(repository.dataset(name))
+        opener(*found) if (found := repository.files(name)) else _open_dataset(repository.dataset(name))
         for name in hub.choose_splits(repository.splits(), split)
     ])  # fmt: skip
 

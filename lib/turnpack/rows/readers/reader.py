@@ -36,7 +36,7 @@ class Reader:
         """The rows `start:stop`, under the numbers that they have here. Reading ends with them."""
         for block in self.blocks(lazy=lazy):
             if kept := range(len(block))[max(start - block.first, 0) : stop - block.first]:
-                yield block.part(kept)
+                yield block if len(kept) == len(block) else block.part(kept)
             if block.first + len(block) >= stop:
                 return
 

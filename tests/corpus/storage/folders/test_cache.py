@@ -3,7 +3,9 @@
 import collections
 import concurrent.futures
 import gc
+import itertools
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +44,19 @@ def test_eight_ranks_fetch_each_shard_once(memory_url, fetched):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: list(Corpus.open(memory_url)) == list(PLAIN), range(8)))
     assert (len(fetched) > 5, set(fetched.values())) == (True, {1})
+
+
+def test_the_shards_of_one_step_are_fetched_side_by_side(memory_url, fetched, monkeypatch):
+    run = batches(Corpus.open(memory_url), seq_len=32, global_batch_size=16)
+    read, together, requests = RemoteFolder.read, threading.Barrier(2, timeout=60), itertools.count()
+
+    def waiting(folder, name, *span):
+        if next(requests) < 2:  # the first request is answered only once a second has been made
+            together.wait()
+        return read(folder, name, *span)
+
+    monkeypatch.setattr(RemoteFolder, "read", waiting)
+    np.testing.assert_equal(run[0], batches(PLAIN, seq_len=32, global_batch_size=16)[0])
 
 
 @pytest.mark.parametrize("limit", [0, 100, 12_000])

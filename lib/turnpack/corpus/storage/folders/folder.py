@@ -40,6 +40,9 @@ class Folder(Protocol):
     def mapped(self, name: str, size: int, parse: Callable[[Any], Value]) -> Value:
         """What `parse` makes of the file's mapped bytes. That is kept for the next call."""
 
+    def needs_fetching(self, name: str) -> bool:
+        """Whether `mapped` may have to wait for another machine."""
+
     def is_intact(self, name: str) -> bool:
         """Whether the file's bytes match the checksum in its name."""
 

@@ -54,6 +54,9 @@ class LocalFolder:
             self._mapped[name] = parse(map_file(self.path / name))
         return self._mapped[name]
 
+    def needs_fetching(self, name: str) -> bool:
+        return False
+
     def is_intact(self, name: str) -> bool:
         return content_digest(self.path / name) == checksum_in(name)
 

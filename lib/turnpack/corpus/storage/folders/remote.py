@@ -69,8 +69,13 @@ class RemoteFolder:
             return found
         found = parse(self.cache.mapped(name, functools.partial(self._fetch, name, size), _is_whole))
         cached = self.cache.names()  # a file that was evicted takes up disk space for as long as it is mapped
-        self._mapped = {other: value for other, value in list(self._mapped.items()) if other in cached} | {name: found}
+        for evicted in self._mapped.copy().keys() - cached:
+            self._mapped.pop(evicted, None)
+        self._mapped[name] = found
         return found
+
+    def needs_fetching(self, name: str) -> bool:
+        return name not in self._mapped
 
     def is_intact(self, name: str) -> bool:
         return xxhash.xxh3_64_hexdigest(self.read(name)) == checksum_in(name)

@@ -81,12 +81,16 @@ class WholeDataset:
         return WholeDataset, (self.dataset,)
 
 
-def parquet_blocks(stream: IO[bytes], name: str) -> Iterator[Block]:
+def parquet_blocks(stream: IO[bytes], name: str, row_groups: Sequence[int] | None = None) -> Iterator[Block]:
     def blocks() -> Iterator[Block]:
         file = pq.ParquetFile(stream)
-        return with_progress(_blocks(file.iter_batches(_READ_ROWS), name), file.metadata.num_rows)
+        return with_progress(_blocks(file.iter_batches(_READ_ROWS, row_groups), name), file.metadata.num_rows)
 
     return _guarded(blocks, name, "Parquet")
+
+
+def count_row_groups(stream: IO[bytes], name: str) -> int:
+    return next(_guarded(lambda: [pq.ParquetFile(stream).num_row_groups], name, "Parquet"))
 
 
 def arrow_blocks(stream: IO[bytes], name: str) -> Iterator[Block]:
