@@ -52,7 +52,7 @@ def epoch_times(name, tool_chats, plain, repeats):
     torch.set_num_threads(1)
     transformers.AttentionInterface.register("by_sequence", _attention_by_sequence)
     cases = [
-        ("2 traces of 4 chats, 8 tools", prefix_data.traces(tool_chats, solved, 2, 4, tools=8), 4096),
+        ("3 traces of 4 chats, 16 tools", prefix_data.traces(tool_chats, solved, 3, 4, tools=16), 4096),
         ("24 pairs, 4-shot", prefix_data.pairs(solved, 24, 4), 4096),
         ("6 prompts with 8 rollouts, 4-shot", prefix_data.rollouts(solved, 6, 4), 4096),
     ]
