@@ -25,9 +25,11 @@ _SIZES = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, 
 
 def rows_saved(name, tool_chats, plain):
     chat, solved = _format(name), prefix_data.problems(plain)
+    later = solved[3000:] + solved[:3000]
     cases = [
         ("12 traces of 16 chats", prefix_data.traces(tool_chats, solved, 12, 16), 16384),
         ("12 other traces of 16 chats", prefix_data.traces(tool_chats[::-1], solved[::-1], 12, 16), 16384),
+        ("those with other solutions", prefix_data.traces(tool_chats[::-1], later, 12, 16), 16384),
         ("24 traces of 8 chats", prefix_data.traces(tool_chats, solved, 24, 8), 16384),
         ("64 traces of 3 chats", prefix_data.traces(tool_chats, solved, 64, 3), 16384),
         ("1,000 pairs", prefix_data.pairs(solved, 1000, 0), 4096),
