@@ -1,15 +1,19 @@
 """Splits a conversation where a template rewrites its earlier turns, so that each is trained as it was said."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
+from turnpack.chat.beginnings import render_beginning
 from turnpack.chat.format import ChatFormat
 from turnpack.chat.masking.weights import TrainOn
-from turnpack.chat.render import prompt_for, render
+from turnpack.chat.render import render, text_of
 from turnpack.chat.tokenize import tokenize
 from turnpack.chat.values import Rendered, Turn
 
 History: TypeAlias = Literal["keep_reasoning", "exact", "as_rendered"]
+
+_MOST_KEPT = 2**25  # characters of the prompts of one conversation
 
 
 def render_history(
@@ -33,21 +37,21 @@ def render_history(
     }
     if max_len is not None:
         waiting -= _out_of_reach(chat, rendered, waiting, max_len)
-    renderings, end = [], len(own_weights) - 1
+    renderings, end, whole = [], len(own_weights) - 1, rendered
+    differs = _comparison(chat, conversation, whole)
     while waiting:
         altered = {turn.message for turn in rendered.turns if _is_better_last(turn)}
         here = {
             index
             for index in waiting
-            if index == end
-            or not (index in altered or (history == "exact" and _differs(chat, conversation, index, rendered)))
+            if index == end or not (index in altered or (history == "exact" and differs(index, rendered.text)))
         }
         if here:
             weights = [weight * (index in here) for index, weight in enumerate(own_weights)]
             renderings.append(rendered._replace(weights=weights))
         if waiting := waiting - here:
             end = max(waiting)
-            rendered = _beginning(chat, conversation, end)
+            rendered = render_beginning(chat, conversation, whole, end)
     return renderings[::-1] or [rendered]
 
 
@@ -73,19 +77,26 @@ def _out_of_reach(chat: ChatFormat, whole: Rendered, answers: set[int], max_len:
     return set(list(far)[1:]) - {min(filter(far.get, far), default=-1)}
 
 
-def _beginning(chat: ChatFormat, conversation: Mapping[str, Any], last: int) -> Rendered:
-    return render(chat, {**conversation, "messages": conversation["messages"][: last + 1]})
-
-
-def _differs(chat: ChatFormat, conversation: Mapping[str, Any], index: int, rendered: Rendered) -> bool:
-    """Whether an answer, or all before it, stands otherwise in `rendered` than when it had just been said.
+def _comparison(chat: ChatFormat, conversation: Mapping[str, Any], whole: Rendered) -> Callable[[int, str], bool]:
+    """Gives a test of whether an answer, or all before it, stands otherwise in a text than when it had just been said.
 
     A call is judged by its prompt: the model goes on from the result, and templates add boilerplate to
     whichever turn comes last.
     """
-    if conversation["messages"][index + 1]["role"] == "tool":
-        prompt = prompt_for(chat, conversation, index)
-        if prompt is not None and rendered.text.startswith(prompt):
+    messages, cached = conversation["messages"], functools.lru_cache(_MOST_KEPT // (len(whole.text) + 1))
+
+    @cached
+    def prompt(index: int) -> str | None:
+        return text_of(chat, {**conversation, "messages": messages[:index]}, prompt=True)
+
+    @cached
+    def as_said(index: int) -> str:
+        alone = render_beginning(chat, conversation, whole, index)
+        return alone.text[: max(turn.stop for turn in alone.turns)]
+
+    def differs(index: int, text: str) -> bool:
+        if messages[index + 1]["role"] == "tool" and (asked := prompt(index)) is not None and text.startswith(asked):
             return False
-    alone = _beginning(chat, conversation, index)
-    return not rendered.text.startswith(alone.text[: max(turn.stop for turn in alone.turns)])
+        return not text.startswith(as_said(index))
+
+    return differs

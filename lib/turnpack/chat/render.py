@@ -35,11 +35,11 @@ def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     return rendered
 
 
-def prompt_for(chat: ChatFormat, conversation: Mapping[str, Any], index: int) -> str | None:
-    """What a server would give the model for it to write this message; `None` if the template refuses."""
-    before = conversation["messages"][:index]
-    finder, variables = template_for(chat, conversation, [part["type"] for _, part in media_parts(before)])
-    return finder.text(_fold_system(before) if internals_of(chat).fold_system else before, variables, prompt=True)
+def text_of(chat: ChatFormat, conversation: Mapping[str, Any], *, prompt: bool = False) -> str | None:
+    """Just the text, or what a server would give the model to go on from; `None` if the template refuses."""
+    messages = conversation["messages"]
+    finder, variables = template_for(chat, conversation, [part["type"] for _, part in media_parts(messages)])
+    return finder.text(_fold_system(messages) if internals_of(chat).fold_system else messages, variables, prompt)
 
 
 def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
@@ -47,9 +47,10 @@ def _chat(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
     messages = _fold_system(conversation["messages"]) if internals.fold_system else conversation["messages"]
     weights, media, is_plain = None, [], True
     for message in messages:
-        if len(message) > 2 or type(message["content"]) is list:
+        if type(message["content"]) is list or "weight" in message:
             weights, media, is_plain = _weights(messages), [part for _, part in media_parts(messages)], False
             break
+        is_plain = is_plain and len(message) == 2
     finder, variables = template_for(chat, conversation, [part["type"] for part in media] if media else ())
     weigh_context = weights is not None and any(m.get("weight", 1) != 1 and m["role"] != "assistant" for m in messages)
     folded = len(conversation["messages"]) - len(messages)

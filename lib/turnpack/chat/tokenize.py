@@ -88,8 +88,8 @@ def tokenize_one(chat: ChatFormat, rendered: Rendered) -> Tokenized:
 
 
 def reference_only(chat: ChatFormat) -> ChatFormat:
-    """A copy of `chat` that tokenizes with the `tokenizers` library alone."""
-    return with_internals(chat, encoder=internals_of(chat).encoder.reference_only())
+    """A copy of `chat` that finds spans by marks alone, and tokenizes with the `tokenizers` library alone."""
+    return with_internals(chat, encoder=internals_of(chat).encoder.reference_only(), quick_ways=False)
 
 
 def _joined(parts: Sequence[Tokenized]) -> Tokenized:

@@ -4,17 +4,19 @@ A transform's `on_error` covers the faults that it finds itself. Given `None`, a
 """
 
 import functools
+import logging
 import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, get_args
 
-from turnpack.chat.format import ChatFormat
+from turnpack.chat.format import ChatFormat, with_internals
 from turnpack.chat.masking.cut import Overlong, cut
 from turnpack.chat.masking.examples import REASONING_NOT_SHOWN, make_examples
 from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.render import render
+from turnpack.chat.spans.finder import QuickWayError
 from turnpack.chat.tokenize import tokenize_one
 from turnpack.chat.values import Rendered, Tokenized
 from turnpack.errors import OnError, RowError, require_choice, require_count
@@ -162,12 +164,22 @@ def _rendered(row: Mapping[str, Any], chat: ChatFormat, log: NoteLog) -> Rendere
     try:
         normal, notes = renormalize(row) if was_normalized(row) else normalize(row)
         placed = None if origin is None else replace(origin, columns=other_columns(normal))
-        rendered = render(chat, normal)
+        rendered = _render_one(chat, normal)
     except RowError as error:
         error.at(origin)
         raise
     log([*notes, *rendered.notes], origin)
     return rendered._replace(attached=rendered.attached._replace(origin=placed))
+
+
+def _render_one(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
+    """A lazy chain cannot start again, so only the row that fails the check is done the slow way."""
+    try:
+        return render(chat, conversation)
+    except QuickWayError as error:
+        text = "%s. This row is done without it, but others may be wrong. prepare() does all rows again."
+        logging.getLogger("turnpack").warning(text, error)
+        return render(with_internals(chat, quick_ways=False), conversation)
 
 
 def _masked(tokenized: Tokenized, train_on: TrainOn, log: NoteLog) -> Example:

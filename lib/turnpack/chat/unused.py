@@ -18,7 +18,7 @@ from turnpack.rows.messages.keys import RESULT, unused_key
 _Key: TypeAlias = tuple[str, str]  # a role, and a key of its messages
 
 _OURS = frozenset({"role", "content", "reasoning_content", "tool_calls", "weight", RESULT})
-_PAIRING = frozenset({("tool", "tool_call_id"), ("tool", "name")})
+_OF_RESULTS = _OURS | {"tool_call_id", "name"}
 _BOOKKEEPING = re.compile(
     r"(.*_)?(ids?|identifier|uuid|index|idx|timestamp|time|date|at|ip|count|tokens|lang|language|model|source)"
     r"|.*[a-z](Id|At)|created|metadata|meta|usage|status|annotations|signature|country|state|header|redacted"
@@ -31,9 +31,13 @@ def unused_message_keys(
     messages: Messages, text: Callable[[Messages], str | None], named: Container[str]
 ) -> list[Note]:
     """`named` has the template's words. It can reach the other keys only all alike, so they are tried together."""
-    keys = {(m["role"], key): None for m in messages for key in m if key not in _OURS and _says(key, m[key])}
     has_calls = any("tool_calls" in message for message in messages)
-    if not (extra := [key for key in keys if not (has_calls and key in _PAIRING)]):
+    keys: dict[_Key, None] = {}
+    for message in messages:
+        usual = _OF_RESULTS if has_calls and message["role"] == "tool" else _OURS
+        if not usual.issuperset(message):
+            keys |= {(message["role"], key): None for key in message if key not in usual and _says(key, message[key])}
+    if not (extra := list(keys)):
         return []
     groups = [[key for key in extra if key[1] not in named], *([key] for key in extra if key[1] in named)]
     whole = text(messages)

@@ -10,7 +10,7 @@ from turnpack.errors import DataError, OnError, require_choice
 from turnpack.fields import Preference
 from turnpack.notes import Note, NoteLog
 from turnpack.rows.coerce import is_empty, is_list
-from turnpack.rows.columns.optional import BESIDE, lift_metadata, take_beside, take_beside_text
+from turnpack.rows.columns.optional import BESIDE, lift_metadata, take_beside, take_beside_text, take_tools
 from turnpack.rows.columns.unused import column_notes
 from turnpack.rows.formats import open_assistant
 from turnpack.rows.formats.api_logs import LOGGED, open_log
@@ -23,13 +23,16 @@ from turnpack.rows.media.kinds import MEDIA_COLUMNS
 from turnpack.rows.media.sources import Access
 from turnpack.rows.messages.dialects import hermes
 from turnpack.rows.messages.normalize import ROLES, check_count, normalize_messages
+from turnpack.rows.messages.standard import standard_messages
 from turnpack.rows.messages.tool_results import pair_results
 from turnpack.rows.messages.weights import scale_turns
 from turnpack.values import ORIGIN, Conversation, Origin, origin_in
 
 _NOT_COLUMNS = frozenset({"messages", "tools", "chat_template_kwargs", ORIGIN})
+_NO_OTHERS = frozenset({"messages", "tools"})
 _NOT_OF_TEXT = _NOT_COLUMNS | {"prompt", "completion", "text"}
 _NOT_OF_IDS = _NOT_COLUMNS | TOKEN_COLUMNS
+_BEARING = BESIDE.union(MEDIA_COLUMNS) - {"tools"}  # the columns that bear on the messages
 _SCALARS = frozenset({str, int, float, bool, type(None), Origin})
 
 
@@ -75,8 +78,15 @@ class Normalizer:
     def read(self, row: Mapping[str, Any], file: str | None = None) -> Normalized:
         """`file` is the one that holds the row, beside which its media are looked for."""
         notes: list[Note] = []
-        if type(row) is dict and len(row) == 1 and type(turns := row.get("messages")) is list and turns:
-            return Normalized(self._chat(turns, {}, row, file, notes), notes)  # the commonest row
+        if (
+            isinstance(row, dict)
+            and _NO_OTHERS.issuperset(row)
+            and type(turns := row.get("messages")) is list
+            and turns
+        ):
+            cells = dict(row)  # the commonest row
+            del cells["messages"]
+            return Normalized(self._chat(turns, cells, row, file, notes), notes)
         if type(row) is not dict and not isinstance(row, Mapping):
             raise wrong_type("The row", row, 'an object such as {"messages": [...]}')
         cells = fold_names(row)
@@ -95,6 +105,10 @@ class Normalizer:
     def _chat(
         self, turns: list[Any], cells: dict[str, Any], row: Mapping[str, Any], file: str | None, notes: list[Note]
     ) -> Any:
+        if not self.roles and _BEARING.isdisjoint(cells) and (messages := standard_messages(turns)) is not None:
+            if "tools" in cells:
+                take_tools(cells, messages, notes)
+            return {"messages": messages, **cells}
         if cells and not BESIDE.isdisjoint(cells):
             if "metadata" in cells:
                 lift_metadata(cells, "train_turns")

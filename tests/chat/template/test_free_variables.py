@@ -1,5 +1,6 @@
 import pytest
 
+from turnpack.chat.template.compiled import Template
 from turnpack.chat.template.free_variables import variables_read
 
 
@@ -16,4 +17,4 @@ from turnpack.chat.template.free_variables import variables_read
     ],
 )
 def test_a_variable_is_read_if_it_may_be_used_before_it_is_set(source, wanted):
-    assert variables_read(source) == set(wanted)
+    assert variables_read(Template(source).tree) == set(wanted)

@@ -12,6 +12,7 @@ class StringFinder:
 
     def __init__(self, strings: Iterable[str]) -> None:
         ordered = sorted(set(strings) - {""}, key=lambda string: (string[:2], -len(string), string))
+        self.strings = ordered
         self._initials = sorted({string[0] for string in ordered})
         groups = [
             f"{re.escape(head)}(?:{'|'.join(re.escape(string[2:]) for string in group)})"

@@ -12,7 +12,7 @@ from turnpack.chat.spans.lexer import Lexer
 from turnpack.chat.spelling.call_ids import pair, write_paired
 from turnpack.chat.spelling.style import PROBE_TOOLS, Features, Style, best_style
 from turnpack.chat.spelling.tool_results import takes_objects, with_objects
-from turnpack.chat.template.compiled import REFUSED, Template
+from turnpack.chat.template.compiled import REFUSED, Rendering, Template
 from turnpack.chat.values import Messages, RenderMessages, Variables
 from turnpack.errors import TemplateError
 
@@ -43,22 +43,28 @@ class TextRenderer:
         self._style = functools.lru_cache(1024)(self._best_style)
         self._takes = functools.lru_cache(256)(self._takes_objects)
 
-    def draft(self, messages: Messages, variables: Variables, prompt: bool = False) -> Draft:
+    def draft(
+        self, messages: Messages, variables: Variables, prompt: bool = False, log: list[Rendering] | None = None
+    ) -> Draft:
+        """Adds to `log` each rendering of these messages, now or through the Draft."""
         features, switches = Features.of(messages), _switches(variables)
         style = self._style(features, switches)
-        render = self._bound(style, variables)
+        render = self._bound(style, variables, log)
         messages = with_objects(messages, lambda kind: self._takes(kind, switches))
         if features.calls:
             messages, text = write_paired(messages, lambda given: try_render(render, given, prompt))
         else:
             text = try_render(render, messages, prompt)
-        return Draft(messages, text, lambda changed: self._bound(style, {**variables, **changed}))
+        return Draft(messages, text, lambda changed: self._bound(style, {**variables, **changed}, log))
 
     def delimiters(self, variables: Variables, system: bool) -> TurnDelimiters:
         return self._delimiters(_switches(variables), system)
 
-    def _bound(self, spell: Callable[[Messages], Messages], variables: Variables) -> RenderMessages:
-        given, run = {**self._defaults, **variables}, self._template.render
+    def _bound(
+        self, spell: Callable[[Messages], Messages], variables: Variables, log: list[Rendering] | None = None
+    ) -> RenderMessages:
+        given = {**self._defaults, **variables}
+        run = self._template.render if log is None else functools.partial(self._template.render_into, log)
         return lambda messages, prompt: run(given | {"messages": spell(messages), "add_generation_prompt": prompt})
 
     def _best_style(self, features: Features, switches: str) -> Style:

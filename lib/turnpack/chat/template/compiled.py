@@ -1,7 +1,7 @@
 """A chat template, compiled once and run in a sandbox that renders as transformers' does."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jinja2
 from jinja2 import nodes
@@ -9,7 +9,7 @@ from jinja2 import nodes
 from turnpack.chat.template.portable_sandbox import PortableSandbox
 from turnpack.chat.template.runtime import SIZE, Budget
 from turnpack.chat.template.sandbox import BLOCK_MARKS as BLOCK_MARKS
-from turnpack.chat.template.sandbox import Sandbox
+from turnpack.chat.template.sandbox import Sandbox, copy_of
 from turnpack.errors import RUNAWAY, TemplateError
 
 REFUSED = "refused by the template"
@@ -38,15 +38,22 @@ def _sandbox() -> Sandbox:
     return InliningSandbox()
 
 
+class Rendering(NamedTuple):
+    """What a template was given, and what it wrote; `None` if it refused."""
+
+    variables: dict[str, Any]
+    text: str | None
+
+
 class Template:
     """A compiled template. It pickles as its source."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, tree: nodes.Template | None = None) -> None:
         self.source = source
         sandbox = _sandbox()
         try:
-            self._tree = sandbox.parse(source)
-            self._program = sandbox.program(source)
+            self.tree = sandbox.parse(source) if tree is None else tree
+            self._program = sandbox.program(self.tree)
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
             where = f" on line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             why = f"The chat template is not valid Jinja{where}: {error} Correct it, or pass another as template=."
@@ -55,6 +62,10 @@ class Template:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source,)
+
+    def part(self, statements: Sequence[nodes.Node]) -> "Template":
+        """A template of only these statements."""
+        return Template(self.source, nodes.Template(copy_of(list(statements))).set_lineno(1))
 
     def render(self, variables: dict[str, Any]) -> str:
         """`variables` must include `self.globals`."""
@@ -68,17 +79,25 @@ class Template:
             said = str(error) if type(error) is jinja2.TemplateError else f"{type(error).__name__}: {error}"
             raise TemplateError(f"The template refuses it: {said!r:.300}.", reason=REFUSED) from None
 
+    def render_into(self, log: list[Rendering], variables: dict[str, Any]) -> str:
+        """As `render`, and adds the rendering to `log`, even if it is refused."""
+        text = None
+        try:
+            return (text := self.render(variables))
+        finally:
+            log.append(Rendering(variables, text))
+
     @property
     def has_blocks(self) -> bool:
         """Whether it has `{% generation %}` blocks."""
-        return self._tree.find(nodes.ExtensionAttribute) is not None
+        return self.tree.find(nodes.ExtensionAttribute) is not None
 
     def searched(self) -> set[str]:
         """The strings that it may look for in a message's text, such as the end of inline reasoning."""
         return {text for text, at_an_end in self._compared() if _is_marker(text, at_an_end)}
 
     def constants(self) -> set[str]:
-        return {node.value for node in self._tree.find_all(nodes.Const) if isinstance(node.value, str)}
+        return {node.value for node in self.tree.find_all(nodes.Const) if isinstance(node.value, str)}
 
     def _text(self, variables: dict[str, Any]) -> str:
         pieces, size, budget = [], 0, None
@@ -106,7 +125,7 @@ class Template:
         return TemplateError(why, reason="too large for the template")
 
     def _compared(self) -> Iterator[tuple[str, bool]]:
-        for node in self._tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Assign)):
+        for node in self.tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Assign)):
             operands: list[nodes.Node] = []
             name = ""
             if isinstance(node, nodes.Compare):

@@ -1,20 +1,20 @@
 """The variables that a template takes from its caller: those that it may read before it has set them."""
 
-import re
 from collections.abc import Iterable, Iterator
 
-import jinja2
-import jinja2.ext
 from jinja2 import nodes
 
 _JINJAS_OWN = {"loop", "caller", "varargs", "kwargs", "self"}
 
 
-def variables_read(source: str) -> frozenset[str]:
+def variables_read(tree: nodes.Template) -> frozenset[str]:
     """`jinja2.meta` also counts each name that is set within an `if`, such as most templates' `content`."""
-    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", source)
-    tree = jinja2.Environment(extensions=[jinja2.ext.loopcontrols]).parse(plain)
-    return frozenset(_unbound([tree], set(_JINJAS_OWN)))
+    return names_read(tree) - _JINJAS_OWN
+
+
+def names_read(node: nodes.Node) -> frozenset[str]:
+    """Those that a part of a template takes from around it."""
+    return frozenset(_unbound([node], set()))
 
 
 def _unbound(steps: Iterable[nodes.Node | None], bound: set[str]) -> Iterator[str]:
@@ -22,6 +22,8 @@ def _unbound(steps: Iterable[nodes.Node | None], bound: set[str]) -> Iterator[st
     for node in steps:
         match node:
             case nodes.Name(ctx="load"):
+                yield from {node.name} - bound
+            case nodes.NSRef():
                 yield from {node.name} - bound
             case nodes.Name():
                 bound.add(node.name)
@@ -34,11 +36,17 @@ def _unbound(steps: Iterable[nodes.Node | None], bound: set[str]) -> Iterator[st
                     yield from _unbound(branch, own)
                 bound |= set.intersection(*after)
             case nodes.For():
-                yield from _unbound([node.iter, node.target, node.test, *node.body], set(bound))
+                yield from _unbound([node.iter, node.target, node.test], inner := set(bound))
+                yield from _unbound(node.body, inner | {"loop"})
                 yield from _unbound(node.else_, set(bound))
             case nodes.Macro():
                 bound.add(node.name)
                 yield from _unbound([*node.defaults, *node.args, *node.body], set(bound))
+            case nodes.AssignBlock():
+                yield from _unbound([*node.body, node.filter], set(bound))
+                yield from _unbound([node.target], bound)
+            case nodes.CallBlock() | nodes.FilterBlock():
+                yield from _unbound(node.iter_child_nodes(), set(bound))
             case nodes.With():
                 yield from _unbound([*node.values, *node.targets, *node.body], set(bound))
             case nodes.Node():

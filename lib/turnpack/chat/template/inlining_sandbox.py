@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jinja2
+from jinja2 import nodes
 from jinja2.nodes import EvalContext
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.utils import missing
@@ -24,8 +25,8 @@ class InliningSandbox(Sandbox):
         super().__init__()
         self.absent = functools.lru_cache(1024)(lambda key: self.undefined(obj={}, name=key))
 
-    def program(self, source: str) -> Program:
-        template = self.from_string(source)
+    def program(self, tree: nodes.Template) -> Program:
+        template = self.from_string(tree.set_environment(self))
         render, blocks = template.root_render_func, template.blocks
         return lambda variables: render(RenderContext(self, variables, blocks))
 

@@ -9,7 +9,7 @@ from jinja2.visitor import NodeTransformer
 
 from turnpack.chat.template.result_size import GROWING
 from turnpack.chat.template.runtime import Budget
-from turnpack.chat.template.sandbox import Program, Sandbox
+from turnpack.chat.template.sandbox import Program, Sandbox, copy_of
 
 # No template can spell these as names.
 _BUDGET, _CHECKED, _GROWING = "turnpack budget", "turnpack checked", "turnpack growing"
@@ -33,8 +33,8 @@ class PortableSandbox(Sandbox):
         self.filters[_CHECKED] = jinja2.pass_context(lambda context, value: self._checked(context, value))
         self.filters[_GROWING] = jinja2.pass_context(lambda *args, **kwargs: self.growing_filter(*args, **kwargs))
 
-    def program(self, source: str) -> Program:
-        tree = _AddChecks().visit(self.parse(source))
+    def program(self, tree: nodes.Template) -> Program:
+        tree = _AddChecks().visit(copy_of(tree))
         template = self.from_string(tree.set_environment(self).set_lineno(1))
         return lambda variables: template.generate({**variables, _BUDGET: _CountingBudget(variables)})
 

@@ -52,6 +52,9 @@ class Namespace(jinja2.utils.Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         self._values[name] = value
 
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(self._values)
+
     def __repr__(self) -> str:
         return f"<Namespace {self._values!r}>"
 
@@ -78,7 +81,12 @@ def tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """As in transformers: plain JSON, where Jinja's own filter would escape it for HTML."""
+    if indent is None and separators is None and not (ensure_ascii or sort_keys):
+        return _usual_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+_usual_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 GLOBALS: Mapping[str, Any] = {"raise_exception": _raise_exception, "dict": _Dict(), "namespace": _namespace}

@@ -1,7 +1,7 @@
 """Jinja's sandbox, set up as transformers sets it up, with a budget. It uses only Jinja's documented interfaces."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jinja2
 import jinja2.ext
@@ -14,6 +14,16 @@ from turnpack.chat.template.runtime import GLOBALS, SIZE, Budget, tojson
 
 BLOCK_MARKS = "__block_marks__"
 """A variable that holds two strings to write around each `{% generation %}` block."""
+
+
+_Part = TypeVar("_Part")
+
+
+def copy_of(part: _Part) -> _Part:
+    """A copy of a syntax tree, or of a field of one."""
+    if isinstance(part, nodes.Node):
+        return type(part)(*(copy_of(field) for _, field in part.iter_fields()), lineno=part.lineno)
+    return [copy_of(item) for item in part] if isinstance(part, list) else part  # type: ignore[return-value]
 
 
 class _Generation(jinja2.ext.Extension):
@@ -45,7 +55,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(GLOBALS)
         self.globals.pop("lipsum", None)  # random, and of any length
 
-    def program(self, source: str) -> Program:
+    def program(self, tree: nodes.Template) -> Program:
         raise NotImplementedError
 
     def budget(self, context: Any) -> Budget:

@@ -34,16 +34,22 @@ def take_beside(
     if "metadata" in cells and is_empty(cells.get("tools")) and any("tool_calls" in message for message in messages):
         lift_metadata(cells, "tools")
     messages = scale_messages(cells, _with_system(cells, messages, notes))
+    take_tools(cells, messages, notes)
+    _settle_variables(cells)
+    return messages
+
+
+def take_tools(cells: dict[str, Any], messages: list[dict[str, Any]], notes: list[Note]) -> None:
+    """Normalises the column `tools`, for which `functions` may stand."""
     none_offered = is_list(cells.get("tools")) and is_empty(cells["tools"])  # unlike null, it can choose a template
-    functions, tools = (normalize_tools(cells.pop(name, None), f"`{name}`", notes) for name in ("functions", "tools"))
+    functions = normalize_tools(cells.pop("functions"), "`functions`", notes) if "functions" in cells else []
+    tools = normalize_tools(cells.pop("tools", None), "`tools`", notes)
     if tools and functions and not {*map(repr, functions)} <= {*map(repr, tools)}:
         notes.append(unused_column("functions", "Only `tools` is read where a row has both. Join them there."))
     if tools := tools or functions:
         cells["original_tools" if hermes.lists_tools(messages[0], tools) else "tools"] = tools
     elif none_offered:
         cells["tools"] = []
-    _settle_variables(cells)
-    return messages
 
 
 def take_beside_text(cells: dict[str, Any], texts: Mapping[str, str]) -> None:

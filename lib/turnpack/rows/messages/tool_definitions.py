@@ -1,5 +1,6 @@
 """Tool definitions, from any of their spellings to OpenAI's, and the calls that have none."""
 
+import marshal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,29 @@ from turnpack.rows.limits import brief, json_value
 from turnpack.rows.messages.dialects import xlam_parameters
 from turnpack.rows.messages.providers import respelled_tools
 from turnpack.rows.messages.tool_calls import json_in, json_objects
+from turnpack.rows.recurring import Recurring
 
 
 def normalize_tools(given: Any, what: str, notes: list[Note]) -> list[dict[str, Any]]:
-    """Tool definitions as written, with OpenAI's wrapper around those that lack it."""
+    """Tool definitions as written, with OpenAI's wrapper around those that lack it.
+
+    Lists of tools recur, so each is read once. `marshal` makes its key, and each row's own copy.
+    """
+    try:
+        stored, found = _stored_tools(marshal.dumps(given))
+    except ValueError:  # more than plain data, or a fault that the error should name as this row has it
+        return _read_tools(given, what, notes)
+    notes += found
+    return marshal.loads(stored)
+
+
+@Recurring
+def _stored_tools(key: bytes) -> tuple[bytes, list[Note]]:
+    notes: list[Note] = []
+    return marshal.dumps(_read_tools(marshal.loads(key), "", notes)), notes
+
+
+def _read_tools(given: Any, what: str, notes: list[Note]) -> list[dict[str, Any]]:
     tools = [tool for written in json_objects(given, what) for tool in respelled_tools(written, notes)]
     return json_value([_tool(tool, what, notes) for tool in tools], what)
 
@@ -20,7 +40,8 @@ def normalize_tools(given: Any, what: str, notes: list[Note]) -> list[dict[str, 
 def undeclared_calls(messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> Iterator[Note]:
     """A note for a call whose tool is neither among these tools nor quoted in the first message's own list."""
     called = dict.fromkeys(call["function"]["name"] for message in messages for call in message.get("tool_calls", ()))
-    declared = set(map(tool_name, tools))
+    if (declared := set(map(tool_name, tools))).issuperset(called):
+        return
     first = messages[0]
     written = word(first["content"]) * (first["role"] == "system") + word(first.get("functions"))
     for name in called:
