@@ -22,8 +22,9 @@ _PREPEND = {"type": "Prepend", "prepend": SPACE_MARK}
 _SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 
 # gigatoken remembers every word and cannot be told to forget, so it is built again after this many characters.
-# Text outside ASCII counts for more, as a script without spaces has few words that come twice.
-_CHARACTERS_TO_REMEMBER, _NON_ASCII_FACTOR = 2**28, 8
+# Text with short tokens, such as Chinese or base64, has few words that come twice. So each token beyond one for
+# three characters counts as many characters more.
+_CHARACTERS_TO_REMEMBER, _FOR_A_SHORT_TOKEN = 2**28, 32
 
 
 class GigatokenBackend:
@@ -43,7 +44,7 @@ class GigatokenBackend:
         if self._is_sentencepiece:
             _require_sentencepiece(description, vocabulary)
             self._sizes = ByteSizes.of_sentencepiece(vocabulary, added, _prepends(description))
-            self._changes = {"added_tokens": added}
+            self._changes: dict[str, Any] = {"added_tokens": added}
         else:
             _require_known_splitting(description, vocabulary, unsure)
             self._sizes = ByteSizes.of_byte_level(vocabulary, added)
@@ -56,13 +57,13 @@ class GigatokenBackend:
     def encode(self, batch: TextBatch) -> tuple[TokenBatch, NDArray[np.bool_]]:
         if self._seen > _CHARACTERS_TO_REMEMBER:
             self._start_afresh()
-        each = list(map(self._encode_one, batch.texts))
+        each: list[Any] = list(map(self._encode_one, batch.texts))
         offsets = np.array([0, *itertools.accumulate(map(len, each))])
         tokens, exact = self._sizes.locate(batch, np.frombuffer(b"".join(each), np.int32), offsets)
-        self._seen += sum(map(len, batch.texts))
+        characters = sum(map(len, batch.texts))
+        self._seen += characters + _FOR_A_SHORT_TOKEN * max(len(tokens.ids) - characters // 3, 0)
         for index in batch.non_ascii:
-            exact[index] &= self._is_exact_on(text := batch.texts[index])
-            self._seen += _NON_ASCII_FACTOR * (len(text.encode()) - len(text))
+            exact[index] &= self._is_exact_on(batch.texts[index])
         if self._unsure:
             exact &= [not self._unsure.search(text) for text in batch.texts]
         return tokens, exact
