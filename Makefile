@@ -19,6 +19,8 @@ SHORT_bridge := \
 	tests/chat/test_loading.py
 # The newest huggingface_hub registers a pytest plugin, which the oldest, laid over it, does not have.
 OPTIONS_oldest := -p no:huggingface_hub
+# Video processors need torchvision. Its build does not match a CPU's torch, so it is kept away from the other tests.
+WITH_TORCHVISION := PYTHONPATH="$(abspath $(DEV)/versions/video):$(abspath tests/support/cpu_torchvision)"
 
 # Tests that start no trainer, cluster or server, and sweep no templates. Together they take under a minute.
 QUICK := \
@@ -32,14 +34,14 @@ QUICK := \
 	tests/batching/prefixes/test_layout.py \
 	tests/recipe tests/cli/test_messages.py tests/cli/test_step.py
 
-.PHONY: demo test test-quick test-newest sweep bench
+.PHONY: demo test test-quick test-newest test-video sweep bench
 .PRECIOUS: $(DEV)/versions/%/ready
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/demo.py "$(or $(DATA),examples/chats.jsonl)" --model "$(MODEL)"
 	$(if $(DATA),,$(DEMO)/bin/turnpack build examples/recipe.yaml)
 
-test: test-newest test-oldest test-bridge
+test: test-newest test-video test-oldest test-bridge
 
 test-quick: $(DEV)/ready
 	$(DEV)/bin/ruff check .
@@ -52,11 +54,15 @@ test-newest: $(DEV)/ready
 	$(DEV)/bin/mypy
 	$(DEV)/bin/pytest -q -n 2 --dist loadfile
 
+test-video: $(DEV)/versions/video/ready
+	$(WITH_TORCHVISION) $(DEV)/bin/pytest -q -n 2 --dist loadfile -k video tests/chat/media tests/adapters/hf/test_clips.py
+
 test-%: $(DEV)/versions/%/ready
 	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 --dist loadfile $(OPTIONS_$*) $(SHORT) $(SHORT_$*)
 
-sweep: $(DEV)/ready
+sweep: $(DEV)/versions/video/ready
 	$(DEV)/bin/pytest -q -n 2 -o python_files='sweep_*.py'
+	$(WITH_TORCHVISION) $(DEV)/bin/pytest -q tests/chat/media/sweep_processors.py
 
 bench: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks $(DATA) $(if $(TOKENIZERS),--tokenizers $(TOKENIZERS))
@@ -70,7 +76,7 @@ $(DEMO)/ready: pyproject.toml
 $(DEV)/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $(DEV)
 	$(DEV)/bin/pip install -q "pip>=25.1"
-	$(DEV)/bin/pip install -q --group dev -e ".[torch,jax,ray,images]"
+	$(DEV)/bin/pip install -q --group dev -e ".[torch,jax,ray,images,audio,video]"
 	$(DEV)/bin/pip install -q --upgrade --target $(DEV)/megatron --no-deps --ignore-requires-python \
 		--python-version 3.12 --only-binary :all: megatron-core==0.21.0 megatron-bridge==0.8.0
 	touch $@

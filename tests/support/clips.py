@@ -115,7 +115,7 @@ def assert_arrays_are_theirs(run, outputs):
         assert not any(piece[name].any() or not name.endswith("token_type_ids") for name in extra)
         for name in names:
             wanted = [output[name] for output in own if name in output]
-            if name.endswith("_ids"):
+            if name.endswith(("input_ids", "token_type_ids")):
                 found = piece[name.replace("input_ids", "tokens")][piece["segment_ids"] > 0]
                 assert found.tolist() == np.concatenate(wanted, 1)[0].tolist()
                 continue

@@ -100,7 +100,10 @@ def _storable(corpus: Corpus, pack: Ints) -> Sequence[Example | ExampleArrays]:
         weights = example.weights[1:]
         odd = weights[(weights != 0) & (weights != 1)]
         if example.media or len(odd):
-            found, reason = ("an image", "image") if example.media else (f"the weight {odd[0]:g}", "bad weight")
+            kind = example.media.items[0].kind if example.media else None
+            found, reason = (
+                ("an image" if kind == "image" else kind, kind) if kind else (f"the weight {odd[0]:g}", "bad weight")
+            )
             raise DataError(
                 f"The example has {found}, but packed Parquet holds only tokens and a mask of 0 and 1. Leave it "
                 "out, or train through turnpack_adapters.megatron.ChatProvider.",

@@ -77,7 +77,7 @@ def test_each_micro_batch_has_the_processors_arrays_for_its_own_media(family, pa
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_frame_of_a_list_is_used(family, fps, tmp_path):
     one = clip_row("video", [PIL.Image.fromarray(frame_at(index)) for index in range(5)])
-    known = {"total_num_frames": 5, "fps": fps, "duration": 2.5, "frames_indices": range(5)}
+    known = {"total_num_frames": 5, "fps": fps, "duration": 2.5, "frames_indices": [*range(5)]}
     wanted = theirs(processor_for(family), one, do_sample_frames=False, **{"video_metadata": [known]} if fps else {})
     one["messages"][0]["content"][0]["fps"] = fps
     prepare([one], chat_for(family), out=tmp_path / "out")

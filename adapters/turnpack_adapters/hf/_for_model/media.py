@@ -1,6 +1,7 @@
 """Tests a model on media. Only a processor can make their arrays, so the tests use rows of the user's own batches."""
 
 import contextlib
+import itertools
 import logging
 import warnings
 from collections.abc import Iterator
@@ -92,9 +93,10 @@ class MediaChecks:
         self._read.update(joined_keys(row))
 
     def _test_padding(self, row: Batch, padding: Padding) -> bool:
+        """The clips are also negated, as a ReLU can hide the padding of one clip and show that of the next."""
         longest = int(_lengths(row[padding.name], padding.axis).max())
-        for length in range(longest, max(longest - _LENGTHS_TRIED, 0), -1):
-            bare = _resized(row, padding, length)
+        for length, sign in itertools.product(range(longest, max(longest - _LENGTHS_TRIED, 0), -1), (1, -1)):
+            bare = _resized(row | {padding.name: sign * row[padding.name]}, padding, length)
             with contextlib.suppress(ForwardFailed):  # as where the tokens or the model fix the length
                 if not self.probe.have_close_logits(bare, _resized(bare, padding, longest + _LENGTHS_TRIED)):
                     return True
