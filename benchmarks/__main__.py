@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, cleaning, data, overheads, peers, production, scale, speed, workers
+from benchmarks import balance, cleaning, data, overheads, peers, production, rollouts, scale, speed, workers
 
 PARTS = [
     "production",
@@ -25,6 +25,7 @@ PARTS = [
     "scale",
     "cleaning",
     "growth",
+    "rollouts",
     "prefixes",
     "epochs",
     "peers",
@@ -79,6 +80,7 @@ def main():
             "cleaning": lambda: cleaning.run(by_kind["plain"], args.tokenizers[0], folder, args.sizes),
             # It forks, which would hang here, after the tokenizers have started their threads.
             "growth": lambda: subprocess.run([sys.executable, "-m", "benchmarks.growth"], check=True),
+            "rollouts": lambda: rollouts.run(args.tokenizers[0], args.repeats),
             "prefixes": lambda: _prefixes().rows_saved(*repeating),
             "epochs": lambda: _prefixes().epoch_times(*repeating, args.repeats),
             # Last, as it patches the process for Megatron.

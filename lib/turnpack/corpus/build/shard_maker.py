@@ -27,6 +27,7 @@ from turnpack.corpus.shard import FlatExamples, Shard, fingerprint_of, make_shar
 from turnpack.errors import DataError, RowError
 from turnpack.fields import Preference
 from turnpack.notes import Note
+from turnpack.rows.coerce import unquoted
 from turnpack.rows.columns.extras import extras_in, without_extras
 from turnpack.rows.decontamination.step import CONTAMINATED, Decontaminate
 from turnpack.rows.formats.token_ids import IDS, has_ids, holds_ids
@@ -175,7 +176,8 @@ class ShardMaker:
         columns, extras = other_columns(conversation), rendered.attached.extras
         if not extras:
             return columns
-        return {name: cell for name, cell in columns.items() if name not in extras or not extras[name].ndim}
+        others = {name: cell for name, cell in columns.items() if name not in extras}
+        return others | {name: unquoted(columns[name]) for name, values in extras.items() if not values.ndim}
 
     def _fail(self, error: RowError, index: int, report: ReportBuilder) -> None:
         report.fault(error, index)

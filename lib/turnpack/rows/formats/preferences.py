@@ -21,13 +21,14 @@ from turnpack.rows.formats.registry import LISTS, fold_names, take_turns
 from turnpack.rows.formats.row_format import CHOSEN, LABELS, REJECTED, Turns, has_columns, is_message, preference_name
 from turnpack.rows.formats.transcripts import is_transcript, read_transcripts
 from turnpack.rows.limits import brief, listed
+from turnpack.rows.media.kinds import MEDIA_COLUMNS
 from turnpack.rows.messages.dialects import swift
 from turnpack.rows.messages.normalize import Context, check_count, normalize_messages
 from turnpack.rows.messages.weights import Scaled, as_number
 
 _PROMPTS = ("prompt", "instruction", "question", "query", "input")
-_ONLY_IN_CHATS = ("system", "system_prompt", "history", "tools", "functions", "input", "context", "image", "images")
-_OF_ONE_SIDE = {"rejected_images": "images", "rejected_tools": "tools"}  # ms-swift's
+_ONLY_IN_CHATS = ("system", "system_prompt", "history", "tools", "functions", "input", "context", *MEDIA_COLUMNS)
+_OF_ONE_SIDE = {f"rejected_{name}": name for name in ("images", "videos", "audios", "tools")}  # ms-swift's
 _EMPTY_ANSWER = Note("empty answer in a pair", "Only its stop token is trained. If the answer is missing, add it.")
 _Roles = Mapping[str, str]
 
