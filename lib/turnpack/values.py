@@ -57,7 +57,8 @@ class Message(TypedDict):
 class Conversation(TypedDict, total=False):
     """A normalised row: a plain dict, whose further keys are the row's other columns.
 
-    It holds `messages`, or else `prompt` and `completion`, or else `text`. The last two use no template.
+    It holds `messages`, or else `prompt` and `completion`, or else `text`. The last two use no template. A token
+    row holds its own columns of ids and masks instead, as arrays.
     """
 
     messages: list[Message]

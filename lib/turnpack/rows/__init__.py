@@ -6,4 +6,5 @@ May import: the modules at the top of `turnpack`, such as `values` and `errors`,
 
 A row passes through `readers`, `makers`, `formats`, `messages`, `columns` and `media`, in that order. `source.py`
 runs the first two and `normalize.py` the rest. `coerce.py`, `limits.py` and `deep_copy.py` are helpers for all.
+`pairs.py` finds the common prompt of a preference pair, and `decontamination` is a step that users may add.
 """
