@@ -71,8 +71,8 @@ class Normalizer:
         """A row of preference data as a Conversation for each answer."""
         notes: list[Note] = []
         origin = origin_in(row)
-        sides = sides_of(row, self._roles, notes)
-        read = [(self.read(side, file or (origin and origin.file)), preference) for side, preference in sides]
+        file = file or (origin.file if origin else None)
+        read = [(self.read(side, file), preference) for side, preference in sides_of(row, self._roles, notes)]
         return [(normal._replace(notes=[*notes, *normal.notes]), preference) for normal, preference in read]
 
     def read(self, row: Mapping[str, Any], file: str | None = None) -> Normalized:
