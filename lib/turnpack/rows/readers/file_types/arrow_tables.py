@@ -27,7 +27,7 @@ class Table:
 
     table: Any
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.table.nbytes
 
@@ -48,7 +48,7 @@ class Table:
                 _restore_all(rows, name, self.table.column(name))
         except (pa.ArrowException, ValueError, OverflowError, KeyError):
             return self  # read one at a time, a bad cell spoils only its own row
-        return Objects(rows, self.nbytes)
+        return Objects(rows)
 
     def digest(self) -> bytes:
         return xxhash.xxh3_128_digest(_serialized(self.table))
@@ -152,9 +152,10 @@ def _guarded(batches: Callable[[], Iterable[Any]], name: str, kind: str) -> Iter
 
 def _blocks(tables: Iterable[Any], name: str | None) -> Iterator[Block]:
     for table in tables:
-        rows = max(1, min(BLOCK_ROWS, len(table) * _BLOCK_BYTES // max(table.nbytes, 1)))
+        whole = Table(table)  # Arrow is slow to count bytes, and this remembers them
+        rows = max(1, min(BLOCK_ROWS, len(table) * _BLOCK_BYTES // max(whole.nbytes, 1)))
         for start in range(0, len(table), rows):
-            yield Block(Table(table.slice(start, rows)), name)
+            yield Block(whole if rows >= len(table) else Table(table.slice(start, rows)), name)
 
 
 def _row(table: Any, columns: Mapping[str, _Restore]) -> dict[str, Any]:
@@ -200,10 +201,8 @@ def _restore_all(owners: Sequence[dict[str, Any]], name: str, array: Any) -> Non
     """
     if not (restore := _restorer(array.type)):
         return
-    cells, inner = (
-        [owner[name] for owner in owners],
-        array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array,
-    )
+    cells = [owner[name] for owner in owners]
+    inner = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     while True:
         if inner.null_count:
             cells, inner = [cell for cell in cells if cell is not None], inner.drop_null()
