@@ -1,4 +1,9 @@
-"""Batches and data providers for Megatron-Bridge and Megatron-LM. Megatron is imported only by what needs it."""
+"""Batches and data providers for Megatron-Bridge and Megatron-LM.
+
+A Batch comes in, and Megatron's dict of tensors goes out (`_batch.py`). Or rows, a Corpus or a recipe come in, and a
+provider of training, validation and test data goes out (`_bridge.py`, `_lm.py`). This package may import turnpack,
+torch and Megatron, which is loaded only by what needs it.
+"""
 
 from typing import TYPE_CHECKING
 
