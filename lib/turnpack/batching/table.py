@@ -8,6 +8,7 @@ from typing import IO, Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import xxhash
 
+from turnpack.compose import reader_of
 from turnpack.errors import DataError
 from turnpack.fields import Fields, merged
 from turnpack.values import Example, ExampleArrays, Floats, Ints, Origin, element_of, fields_of
@@ -145,10 +146,16 @@ class LazyChain:
         return common_fields(self._spread())
 
     def read(self, indices: Sequence[int]) -> Sequence[Example | None]:
-        return [self[index] for index in indices]
+        return list(map(self._example, self._reader(indices), indices))
 
     def __getitem__(self, index: int) -> Example | None:
-        element = element_of(self.chain, index)
+        return self._example(element_of(self.chain, index), index)
+
+    @functools.cached_property
+    def _reader(self) -> Callable[[Sequence[int]], Sequence[Any]]:
+        return reader_of(self.chain)
+
+    def _example(self, element: object, index: int) -> Example | None:
         example = None if element is None else checked(element, index)
         if example and example.preference and example.preference.size > 1:
             text = "A lazy chain cannot keep a preference group together. Give batches() the Corpus itself."

@@ -78,13 +78,13 @@ def _tokenize_texts(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokeniz
     return Tokenized(np.asarray(tokens, np.int32), offsets, found, attached, encoded_by, factors)
 
 
-def tokenize_one(chat: ChatFormat, rendered: Rendered) -> Tokenized:
-    """For a lazy chain, which cannot start again: a row that fails the fast tokenizer's check is done without it."""
+def tokenize_lazily(chat: ChatFormat, renderings: Sequence[Rendered]) -> Tokenized:
+    """For a lazy chain, which cannot start again: rows that fail the fast tokenizer's check are done without it."""
     try:
-        return tokenize(chat, [rendered])
+        return tokenize(chat, renderings)
     except BackendMismatchError as error:
         _log.warning("%s. This row is done without it, but others may be wrong. prepare() does all rows again.", error)
-        return tokenize(reference_only(chat), [rendered])
+        return tokenize(reference_only(chat), renderings)
 
 
 def reference_only(chat: ChatFormat) -> ChatFormat:

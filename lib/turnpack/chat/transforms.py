@@ -7,22 +7,23 @@ import functools
 import logging
 import warnings
 import weakref
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, get_args
 
 from turnpack.chat.format import ChatFormat, with_internals
 from turnpack.chat.masking.cut import Overlong, cut
-from turnpack.chat.masking.examples import REASONING_NOT_SHOWN, make_examples
+from turnpack.chat.masking.examples import REASONING_NOT_SHOWN, RowOutcome, row_outcomes
 from turnpack.chat.masking.weights import TrainOn
 from turnpack.chat.render import render
 from turnpack.chat.spans.finder import QuickWayError
-from turnpack.chat.tokenize import tokenize_one
+from turnpack.chat.tokenize import tokenize_lazily
 from turnpack.chat.values import Rendered, Tokenized
+from turnpack.compose import Transform, Vectorized, vectorized
 from turnpack.errors import OnError, RowError, require_choice, require_count
 from turnpack.notes import NoteLog
 from turnpack.rows.normalize import normalize, other_columns, renormalize, was_normalized
-from turnpack.values import Example, origin_in
+from turnpack.values import Example, Origin, origin_in
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Tokenize:
         if rendered is None:
             return None
         _require_input(self, rendered, Rendered, "Render")
-        return tokenize_one(self.chat, rendered)
+        return tokenize_lazily(self.chat, [rendered])
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,14 @@ class Mask:
         require_choice("train_on", self.train_on, get_args(TrainOn))
         require_choice("on_error", self.on_error, get_args(OnError))
 
-    def __call__(self, tokenized: Tokenized | None) -> Example | None:
+    def __call__(self, tokenized: Tokenized | RowOutcome | None) -> Example | None:
         if tokenized is None:
             return None
-        _require_input(self, tokenized, Tokenized, "Tokenize")
+        if not isinstance(tokenized, RowOutcome):  # else it was masked along with the other rows of its batch
+            _require_input(self, tokenized, Tokenized, "Tokenize")
+            (tokenized,) = row_outcomes(tokenized, self.train_on)
         try:
-            return _masked(tokenized, self.train_on, self._log)
+            return _example(tokenized, self._log)
         except RowError as error:
             return error.handle(self.on_error, self)
 
@@ -144,7 +147,21 @@ def encode(row: Mapping[str, Any], chat: ChatFormat, *, train_on: TrainOn = "ass
     require_choice("train_on", train_on, get_args(TrainOn))
     require_format(chat)
     log = _ENCODE_LOGS.setdefault(chat, NoteLog())
-    return _masked(tokenize_one(chat, _rendered(row, chat, log)), train_on, log)
+    return _example(row_outcomes(tokenize_lazily(chat, [_rendered(row, chat, log)]), train_on)[0], log)
+
+
+@vectorized.register
+def _tokenize_and_mask(transform: Tokenize, following: Transform) -> Vectorized | None:
+    """Both steps are mostly numpy calls, which take as long for one row as for many."""
+    if type(transform) is not Tokenize or type(following) is not Mask:
+        return None
+    return functools.partial(_outcomes, transform, following.train_on)
+
+
+def _outcomes(step: Tokenize, train_on: TrainOn, renderings: Sequence[Rendered]) -> list[RowOutcome]:
+    for rendered in renderings:
+        _require_input(step, rendered, Rendered, "Render")
+    return row_outcomes(tokenize_lazily(step.chat, renderings), train_on) if renderings else []
 
 
 def require_format(chat: object) -> None:
@@ -163,13 +180,16 @@ def _rendered(row: Mapping[str, Any], chat: ChatFormat, log: NoteLog) -> Rendere
     origin = origin_in(row)
     try:
         normal, notes = renormalize(row) if was_normalized(row) else normalize(row)
-        placed = None if origin is None else replace(origin, columns=other_columns(normal))
+        columns = other_columns(normal)
         rendered = _render_one(chat, normal)
     except RowError as error:
         error.at(origin)
         raise
-    log([*notes, *rendered.notes], origin)
-    return rendered._replace(attached=rendered.attached._replace(origin=placed))
+    if notes or rendered.notes:
+        log([*notes, *rendered.notes], origin)
+    if origin is not None and (columns or origin.columns):
+        origin = Origin(origin.row, origin.file, origin.line, origin.source, columns)
+    return rendered._replace(attached=rendered.attached._replace(origin=origin))
 
 
 def _render_one(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
@@ -182,17 +202,15 @@ def _render_one(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
         return render(with_internals(chat, quick_ways=False), conversation)
 
 
-def _masked(tokenized: Tokenized, train_on: TrainOn, log: NoteLog) -> Example:
-    outcome = make_examples(tokenized, train_on)
-    notes = [note for _, note in outcome.notes]
-    log(notes, tokenized.attached[0].origin)
-    if REASONING_NOT_SHOWN in notes:
+def _example(outcome: RowOutcome, log: NoteLog) -> Example:
+    log(outcome.notes, outcome.origin)
+    if REASONING_NOT_SHOWN in outcome.notes:
         warnings.warn(  # from one place and in the same words, so Python shows it once
             "The template leaves out the reasoning of some trained answers. prepare() counts them, and keeps "
             "what it can by splitting the conversation.",
             stacklevel=1,
         )
-    return outcome.only_example()
+    return outcome.example()
 
 
 def _require_input(step: object, value: object, kind: type, before: str) -> None:

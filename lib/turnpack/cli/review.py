@@ -9,10 +9,10 @@ import numpy as np
 
 from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.history import render_history
-from turnpack.chat.masking.examples import make_examples
+from turnpack.chat.masking.examples import row_outcomes
 from turnpack.chat.render import render
 from turnpack.chat.spelling.style import PROBE_TOOLS
-from turnpack.chat.tokenize import tokenize_one
+from turnpack.chat.tokenize import tokenize_lazily
 from turnpack.chat.values import Rendered
 from turnpack.errors import RowError, TemplateError
 from turnpack.values import Example
@@ -77,7 +77,7 @@ def own_stops(chat: ChatFormat, model: str) -> set[int]:
 
 
 def _example(chat: ChatFormat, rendered: Rendered) -> Example:
-    return make_examples(tokenize_one(chat, rendered), "assistant").only_example()
+    return row_outcomes(tokenize_lazily(chat, [rendered]), "assistant")[0].example()
 
 
 def _stop_warnings(chat: ChatFormat, rendered: Rendered, example: Example, stops: Collection[int]) -> Iterator[str]:

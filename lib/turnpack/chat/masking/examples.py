@@ -1,5 +1,6 @@
 """The one way from tokens to Examples: mask all of them at once, then cut or drop the few that need it."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from turnpack.chat.masking.weights import TrainOn, mask, trained_turns
 from turnpack.chat.values import Tokenized
 from turnpack.errors import WRONG_LENGTH, DataError
 from turnpack.notes import Note
-from turnpack.values import Example
+from turnpack.values import Example, Origin
 
 REASONING_NOT_SHOWN = Note("reasoning not shown", "The template leaves out the reasoning of a trained answer.")
 _NO_STOP = Note(
@@ -39,11 +40,29 @@ class Outcome(NamedTuple):
     faults: Sequence[tuple[int, DataError]]
     notes: Sequence[tuple[int, Note]]
 
-    def only_example(self) -> Example:
-        """The Example of a single rendering, or else its fault is raised."""
-        if self.faults:
-            raise self.faults[0][1]
-        return self.examples.example(0)
+
+class RowOutcome(NamedTuple):
+    """What became of one rendering that was not cut: its Example, or else why it has none."""
+
+    result: Example | DataError
+    notes: Sequence[Note]
+    origin: Origin | None
+
+    def example(self) -> Example:
+        if isinstance(self.result, DataError):
+            raise self.result
+        return self.result
+
+
+def row_outcomes(tokenized: Tokenized, train_on: TrainOn) -> list[RowOutcome]:
+    """`make_examples` for a lazy chain, whose rows each go their own way again."""
+    examples, faults, notes = make_examples(tokenized, train_on)
+    results: dict[int, Example | DataError] = dict(faults)
+    results |= {source: examples.example(number) for number, source in enumerate(examples.sources)}
+    noted = collections.defaultdict(list)
+    for number, note in notes:
+        noted[number].append(note)
+    return [RowOutcome(results[n], noted.get(n, ()), attached.origin) for n, attached in enumerate(tokenized.attached)]
 
 
 def make_examples(

@@ -16,6 +16,7 @@ class ReportBuilder:
     block: Block
     faults: dict[int, tuple[str, str]] = field(default_factory=dict)
     notes: dict[str, dict[int, str]] = field(default_factory=dict)
+    may_be_mended: set[int] = field(default_factory=set)  # their notes are found again after the steps
 
     def fault(self, error: RowError, index: int) -> None:
         """Also gives the error its row's place."""

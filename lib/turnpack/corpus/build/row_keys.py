@@ -9,6 +9,8 @@ import xxhash
 from turnpack.corpus.shard import source_key
 from turnpack.rows.formats.token_ids import TokenRow, holds_ids, token_row
 
+_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+
 
 class RowKeys(NamedTuple):
     """Hashes of what a row says: not of its place, its file's format, the template or the tokenizer.
@@ -57,4 +59,4 @@ def _said(message: Mapping[str, Any]) -> str:
         if type(content) is str
         else [p["text"] if "text" in p else source_key(p[p["type"]]).hex() for p in content]
     )
-    return "".join(parts) + json.dumps(calls, sort_keys=True) * bool(calls)
+    return "".join(parts) + (_sorted_json(calls) if calls else "")

@@ -17,6 +17,7 @@ from turnpack.chat.tokenize import tokenize
 from turnpack.chat.transforms import require_format
 from turnpack.chat.values import Rendered
 from turnpack.corpus.build.block_examples import SourceRow, block_examples
+from turnpack.corpus.build.garbage import fewer_collections
 from turnpack.corpus.build.groups import groups_of, render_group
 from turnpack.corpus.build.options import ExampleOptions, RowOptions
 from turnpack.corpus.build.report_builder import ReportBuilder
@@ -33,6 +34,7 @@ from turnpack.rows.decontamination.step import CONTAMINATED, Decontaminate
 from turnpack.rows.formats.token_ids import IDS, has_ids, holds_ids
 from turnpack.rows.normalize import Normalized, normalizer_of, other_columns, renormalize
 from turnpack.rows.pairs import NOTHING_TO_COMPARE
+from turnpack.rows.readers.file_types.json_files import JsonTexts
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.rows.readers.row_blocks import Block
 
@@ -56,8 +58,9 @@ class ShardMaker:
 
     def __call__(self, blocks: Sequence[Block]) -> tuple[Shard, Report]:
         """The shard has no processor yet, so that no worker need send one back."""
-        results = [self._block(block) for block in blocks]
-        shard = make_shard([examples for examples, _ in results if examples is not None], None)
+        with fewer_collections():
+            results = [self._block(block) for block in blocks]
+            shard = make_shard([examples for examples, _ in results if examples is not None], None)
         return shard, bounded(combined(report for _, report in results), KINDS_IN_A_SHARD)
 
     def fingerprint(self, checksums: Iterable[Any]) -> str:
@@ -83,9 +86,10 @@ class ShardMaker:
 
     def _conversations(self, block: Block, report: ReportBuilder) -> Iterator[_Made]:
         normalizer, may_mend = normalizer_of(self.rows.normalize), self.rows.has_own_steps
+        is_parsed_anew = isinstance(block.records, JsonTexts)
         for index in range(len(block)):
             try:
-                row = self.rows.reshape(block.row(index))
+                row = self.rows.reshape(block.row(index), disposable=is_parsed_anew)
                 if row is None:
                     raise DataError("The maker dropped this row.", reason=DROPPED_BY_USER)
                 row, extras = without_extras(row, self.examples.extras)
@@ -97,7 +101,9 @@ class ShardMaker:
                 keys = row_keys(read[0][0].conversation)  # all of a row gets the same, so `split` keeps it together
                 for (normal, notes), side in read:
                     for note in notes:
-                        if not (note.lasting and may_mend):  # a step may mend it, and else it is found again
+                        if note.lasting and may_mend:
+                            report.may_be_mended.add(index)
+                        else:
                             report.note(note, index)
                     yield index, keys, {**normal, **extras} if extras else normal, side
             except RowError as error:
@@ -106,7 +112,10 @@ class ShardMaker:
     def _stepped(self, given: Iterable[_Made], steps: Sequence[Step], report: ReportBuilder) -> Iterator[_Made]:
         for index, keys, conversation, side in given:
             try:
-                for made in apply_steps(steps, conversation, report.block.origin(index)):
+                for made in apply_steps(steps, conversation, functools.partial(report.block.origin, index)):
+                    if made is conversation and index not in report.may_be_mended:
+                        yield index, keys, made, side
+                        continue
                     rest, extras = without_extras(made, self.examples.extras)
                     normal, notes = renormalize(rest)
                     for note in notes:

@@ -4,23 +4,32 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from turnpack.errors import DataError
-from turnpack.rows.deep_copy import copied
+from turnpack.rows.deep_copy import copied, watched_copy
 from turnpack.rows.readers.open_rows import DROPPED_BY_USER
 from turnpack.values import Origin, stopped_early
 
 Step: TypeAlias = Callable[[Any], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None]
 
 
-def apply_steps(steps: Sequence[Step], conversation: Any, origin: Origin) -> list[Any]:
-    """What the steps make of one conversation. Raises `DataError` if that is nothing."""
-    conversations = [copied(conversation)]  # its other columns are still the source's own objects
+def apply_steps(steps: Sequence[Step], conversation: Any, origin: Callable[[], Origin]) -> list[Any]:
+    """What the steps make of a normalised conversation, which is itself where they leave it as it was.
+
+    Raises:
+        DataError: If they make nothing of it.
+    """
+    conversations = [conversation]
     for step in steps:
         try:
-            conversations = [made for given in conversations for made in _several(step(given))]
+            if len(conversations) == 1 and conversations[0] is conversation:
+                given, is_unchanged = watched_copy(conversation)
+                made = step(given)
+                conversations = conversations if is_unchanged(made) else _several(made)
+            else:
+                conversations = [made for given in conversations for made in _several(step(given))]
         except StopIteration as error:
-            raise stopped_early(f"The step {name_of(step)}", origin) from error
+            raise stopped_early(f"The step {name_of(step)}", origin()) from error
         except Exception as error:
-            error.add_note(f"This came from the step {name_of(step)}, on {origin}.")
+            error.add_note(f"This came from the step {name_of(step)}, on {origin()}.")
             raise
     if not conversations:
         raise DataError("A step dropped this row.", reason=DROPPED_BY_USER)

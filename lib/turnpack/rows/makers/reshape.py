@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from turnpack.errors import DataError, require_choice
 from turnpack.rows.coerce import as_text, decoded, is_blank
-from turnpack.rows.deep_copy import copied
+from turnpack.rows.deep_copy import copied, is_fixed
 from turnpack.rows.limits import listed, wrong_type
 from turnpack.rows.makers.renaming import renamed
 
@@ -37,13 +37,14 @@ class Reshape:
         if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in (*columns, *columns.values())):
             raise ValueError("columns= must be a dict of names, such as {'question': 'my_q', 'answer': 'my_a'}.")
 
-    def __call__(self, row: Row) -> Row | None:
+    def __call__(self, row: Row, *, disposable: bool = False) -> Row | None:
+        """With `disposable`, nothing else holds the row, and the caller normalises the result before the next."""
         if self.columns:
             row = renamed(row, self.columns, choose_shape=self.maker is None)
         if self.maker is None:
             return row
         try:
-            made = _own(self.maker, row) if callable(self.maker) else _NAMED[self.maker].make(_Cells(row))
+            made = _own(self.maker, row, disposable) if callable(self.maker) else _NAMED[self.maker].make(_Cells(row))
         except (DataError, StatefulError):
             raise
         except _MISFITS as error:
@@ -57,9 +58,12 @@ class Reshape:
         return made
 
 
-def _own(maker: Maker, row: Row) -> Row | None:
+def _own(maker: Maker, row: Row, disposable: bool) -> Row | None:
     """A user's maker may change the row that it is given, and may fill one dict again for every row."""
-    return copied(maker(copied(dict(row))))
+    made = maker(row if disposable else copied(dict(row)))
+    if disposable and type(made) is dict and all(name == "messages" or is_fixed(made[name]) for name in made):
+        return made  # normalising copies the messages
+    return copied(made)
 
 
 def with_defaults(

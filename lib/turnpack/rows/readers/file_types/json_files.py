@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -79,6 +80,11 @@ class OnDisk:
 def _parsed(line: bytes) -> Any:
     if len(line) > MAX_ROW_BYTES:
         raise too_large()
+    if len(line) < BLOCK_BYTES:
+        try:
+            return msgspec.json.decode(line)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            pass  # `json` is slower, but also reads NaN and half an emoji, and its errors say more
     try:
         text = line.decode()
     except UnicodeDecodeError as error:
