@@ -73,3 +73,15 @@ def test_inspect_takes_a_prepared_folder_with_its_own_model(tmp_path):
 def test_a_manifest_of_the_datas_own_does_not_make_a_folder_prepared(tmp_path):
     written(tmp_path, exchanges("a", "b")).rename(tmp_path / "manifest.json")
     assert "⟦b<|im_end|>⟧" in run("inspect", tmp_path, *MODEL)
+
+
+def test_on_ray_prepare_gets_the_datas_name_so_that_the_cluster_reads_it(tmp_path, monkeypatch):
+    prepare, calls = turnpack.prepare, []
+
+    def here(data, chat, *, workers, **options):
+        calls.append((data, type(workers).__name__))
+        return prepare(data, chat, **options)
+
+    monkeypatch.setattr(turnpack, "prepare", here, raising=False)
+    run("prepare", CHATS, *MODEL, "--out", tmp_path / "corpus", "--ray", "127.0.0.1:1")
+    assert calls == [(CHATS, "RayWorkers")]

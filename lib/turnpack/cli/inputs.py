@@ -46,8 +46,9 @@ class Model:
 
 @dataclass(frozen=True)
 class Rows:
-    """Data that is opened but not read yet, and the arguments of `prepare` for it."""
+    """Data as the user named it, the same opened but not read yet, and the arguments of `prepare` for it."""
 
+    data: Any
     reader: "Reader"
     model: Model
     options: Mapping[str, Any]
@@ -127,7 +128,7 @@ def take_rows(options: dict[str, Any]) -> Rows:
         require_extra_name(name)
     data = given[0] if len(given) == 1 else list(given) or None
     reader = open_rows(data, **{name: options[name] for name in _READING})
-    return Rows(reader, take_model(options), options)
+    return Rows(data, reader, take_model(options), options)
 
 
 def take_model(options: dict[str, Any]) -> Model:

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import click
 
+import turnpack
 from turnpack.batching.schedule import Packing
 from turnpack.cli.inputs import Prepared, Rows, open_recipe, take_input, take_model, take_rows
 from turnpack.cli.messages import for_terminal, logging_to_terminal
@@ -198,7 +199,8 @@ def prepare(address: str | None, **options: Any) -> None:
             from turnpack_adapters.ray import RayWorkers
         except ImportError:
             raise ImportError("--ray needs Ray. Install turnpack with its `ray` extra.") from None
-        corpus = rows.prepare(workers=RayWorkers(address))
+        # By name and not as opened here, so that the cluster's tasks read the files themselves.
+        corpus = turnpack.prepare(rows.data, rows.chat, **{**rows.options, "workers": RayWorkers(address)})
     else:
         corpus = rows.prepare()
     click.echo(for_terminal(f"{corpus.report}\nfingerprint {corpus.fingerprint}, in {options['out']}"))
