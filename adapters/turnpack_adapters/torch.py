@@ -119,9 +119,9 @@ def tree_varlen(batch: Batch, device: Device = None) -> _Varlen:
     """
     require_trees(batch)
     branches = find_branches(as_batch({name: batch[name] for name in ("example_ids", "position_ids")}))
-    offsets = branches.query_offsets, branches.key_offsets
-    longest = [int((each[1:] - each[:-1]).max()) for each in offsets]
-    return _Varlen(tensor(branches.key_indices, device), *(tensor(each, device) for each in offsets), *longest)
+    queries, keys = branches.query_offsets, branches.key_offsets
+    longest = int((queries[1:] - queries[:-1]).max()), int((keys[1:] - keys[:-1]).max())
+    return _Varlen(tensor(branches.key_indices, device), tensor(queries, device), tensor(keys, device), *longest)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from turnpack_adapters.hf import for_model, to_hf
     [("llama", "sdpa"), ("gpt2", "eager"), ("mistral", "sdpa"), ("gemma3_text", "eager"), ("llama4_text", "sdpa")],
 )
 def test_trees_have_the_loss_and_gradients_of_each_example_alone(kind, attention):
-    assert is_packed(exact_inputs(tiny(kind, attention), FOREST, TREES), TREES)
+    longer = {"n_positions": 192} if kind == "gpt2" else {}  # in transformers 4 that also bounds the slots of a row
+    assert is_packed(exact_inputs(tiny(kind, attention, **longer), FOREST, TREES), TREES)
 
 
 @pytest.mark.parametrize(
