@@ -17,7 +17,7 @@ PAGE = pages.text_of("architecture.md")
 
 
 def test_the_worked_example_is_real():
-    section = PAGE.partition("## How the answers are found")[2].partition("\n## ")[0]
+    section = PAGE.partition("## How the answers are found")[2].partition("\n##")[0]
     chat, *shown = re.findall(r"```\w+\n(.*?)\n```", section, re.DOTALL)
     messages, format = json.loads(chat), models.chat(models.SMOLLM, "qwen2_5")
 
