@@ -5,13 +5,16 @@ import pickle
 import numpy as np
 import pytest
 import transformers
+from click.testing import CliRunner
 
 from tests.support import models
 from tests.support.clips import assert_arrays_are_theirs, audio_processor, clip_row, sound_file, tone
 from tests.support.images import drawing, image_row, processor
 from tests.support.masks import row, trained
 from turnpack import ChatFormat, Corpus, DataError, TemplateError, Truncate, batches, collate, encode, mix, prepare
+from turnpack.batching.media import processor_arrays
 from turnpack.batching.slicing import take_rows
+from turnpack.cli.main import main
 
 FAMILIES = ["qwen2_audio", "gemma3n"]
 SHORT, LONG = tone(0.4), tone(1.37, pitch=300)
@@ -137,3 +140,19 @@ def test_a_mixture_of_sound_and_text_is_the_same_in_workers():
     blend = mix({"sound": prepare(ROWS, chat), "text": prepare([ROWS[1]] * 3, chat)})
     run = batches(blend, seq_len=128, global_batch_size=2)
     np.testing.assert_equal(list(run.iterate(workers=1)), list(run))
+
+
+def test_extras_and_pairs_travel_beside_clips_and_are_not_the_processors_arrays():
+    pair = {"prompt": "<audio>What?", "chosen": "Rain.", "rejected": "Wind.", "audio": LONG, "input_values": 0.5}
+    corpus = prepare([pair], chat_for("qwen2_audio"), preferences=True, extras=["input_values"])
+    batch = batches(corpus, seq_len=200, global_batch_size=1)[0]
+    assert sorted(processor_arrays(batch)) == ["feature_attention_mask", "input_features"]
+    assert (batch["media_sizes"].tolist(), batch["input_values"].max()) == ([[2, 2]], 0.5)
+
+
+def test_inspect_shows_where_a_clip_stands(tmp_path):
+    audio_processor("qwen2_audio").save_pretrained(tmp_path / "model")
+    (tmp_path / "a.wav").write_bytes(sound_file(tone(1)))
+    (data := tmp_path / "rows.jsonl").write_text('{"audio": "a.wav", "question": "<audio>What?", "answer": "Rain."}')
+    shown = CliRunner().invoke(main, ["inspect", str(data), "--model", str(tmp_path / "model")]).output
+    assert "<|audio_bos|>[audio: 25 tokens, 1.0 s]<|audio_eos|>" in shown

@@ -146,7 +146,7 @@ def test_frames_are_guarded_and_checked(write, refusal):
 def test_only_a_list_of_frames_takes_its_rate_from_the_row():
     made, notes = renormalize(asking([{"video": FRAMES, "fps": 2}, {"video": MP4, "fps": 2}]))
     assert [part.get("fps") for part in made["messages"][0]["content"]] == [2, None]
-    assert [note[0] for note in notes] == ["unused part key 'fps'"]
+    assert ["unused part key 'fps'" in repr(note) for note in notes] == [True]
 
 
 def test_the_video_feature_and_llavas_tag_are_read(read):

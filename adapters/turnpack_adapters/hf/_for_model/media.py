@@ -83,7 +83,8 @@ class MediaChecks:
     def _require_read(self, row: Batch) -> None:
         """Most models take any keyword argument, and would train on the placeholders without a word."""
         for name in (name for name in joined_keys(row) if row[name].dtype.kind == "f" and row[name].ndim > 1):
-            noisy = row[name] * np.random.default_rng(0).uniform(-2, 2, row[name].shape[-1]).astype(row[name].dtype)
+            factors = np.random.default_rng(0).uniform(-2, 2, row[name].shape[-1:])
+            noisy = row[name] * np.asarray(factors, row[name].dtype)
             with contextlib.suppress(ForwardFailed):  # the model's own error, in training, says more
                 if name not in self._read and self.probe.have_equal_logits(row, row | {name: noisy}):
                     raise ValueError(
@@ -162,8 +163,8 @@ def _padding_of(batch: Batch) -> Padding | None:
 
 
 def _lengths(clips: np.ndarray, axis: int) -> Ints:
-    filled = np.moveaxis(clips, axis, 1).reshape(len(clips), clips.shape[axis], -1).any(axis=2)
-    return filled.shape[1] - np.argmax(filled[:, ::-1], axis=1)
+    frames = np.moveaxis(clips, axis, 1).reshape(len(clips), clips.shape[axis], -1)
+    return clips.shape[axis] - np.argmax(np.any(frames[:, ::-1], axis=2), axis=1)
 
 
 def _resized(batch: Batch, padding: Padding, length: int) -> Batch:

@@ -22,9 +22,9 @@ class Videos:
     """
 
     def __init__(self, processor: Any, defaults: Mapping[str, Any], sampling: Mapping[str, Any]) -> None:
-        self._video_processor = own = getattr(processor, "video_processor", None)
-        if own is None:
+        if (own := getattr(processor, "video_processor", None)) is None:
             raise cannot_serve(processor, "video", "it has no video processor, as happens without torchvision.")
+        self._video_processor = own
         options = {name: getattr(own, name, None) for name in own.valid_kwargs.__annotations__}
         if unknown := sorted(sampling.keys() - options.keys()):
             raise TypeError(f"video_sampling has {unknown}, which {type(own).__name__} does not take. Leave them out.")
