@@ -37,10 +37,12 @@ def run(examples=10**8):
         for packing in "offline", "balanced":
             rows.append([f'`"{packing}"`', "the first, which plans and stores", *_measured(folder, packing, "0")])
             rows.append([f'`"{packing}"`', "any other", *_measured(folder, packing, "63")])
+        rows.append(["", "one that only maps every shard", *_measured(folder, "all", "0")])
         plans = ", ".join(f"{path.stat().st_size / 1e6:,.0f}" for path in Path(folder).glob("plan-*"))
     header = ["Packing", "Rank", "Seconds", "Processor seconds", "Peak private MB"]
     table(f"Importing, opening {examples:,} examples and serving step 10⁹", header, rows)
     print(f"\nThe plans take {plans} MB.")
+    print(f"A task counts the rows of JSON Lines at {_scan_speed():,.0f} MB a second of processor time.")
 
 
 def _write(path, examples):
@@ -57,6 +59,18 @@ def _write(path, examples):
         transaction.commit(Manifest("made up", 0, None, None, None, transaction.entries(), Report(examples)))
 
 
+def _scan_speed():
+    from turnpack.rows.readers.deferred import ranges_of, scan
+    from turnpack.rows.readers.files import Settings
+    from turnpack.rows.readers.find_files import find_files
+
+    with tempfile.TemporaryDirectory() as folder:
+        size = (path := Path(folder, "rows.jsonl")).write_text((json.dumps({"text": "word " * 270}) + "\n") * 200_000)
+        start = time.process_time()
+        list(map(scan, ranges_of(find_files([str(path)], None), Settings(()))))
+        return size / 1e6 / (time.process_time() - start)
+
+
 def _measured(*arguments):
     """Private memory is what is resident and belongs to no file. It is looked at every 10 ms."""
     start, peak = time.perf_counter(), 0
@@ -69,8 +83,13 @@ def _measured(*arguments):
 
 
 def _serve(folder, packing, rank):
-    steps = turnpack.batches(turnpack.Corpus.open(folder), packing=packing, rank=int(rank), store_plan=True, **_RUN)
-    steps[10**9], steps.total_weight(10**9)
+    corpus = turnpack.Corpus.open(folder)
+    if packing == "all":
+        for shard in selection_of(corpus).shards:
+            shard.load()
+    else:
+        steps = turnpack.batches(corpus, packing=packing, rank=int(rank), store_plan=True, **_RUN)
+        steps[10**9], steps.total_weight(10**9)
     print(time.process_time())
 
 

@@ -14,7 +14,6 @@ from turnpack.chat.format import ChatFormat, internals_of
 from turnpack.corpus.from_examples import selection_from
 from turnpack.corpus.report import Report, SourceReport, by_source, measured
 from turnpack.corpus.selection import Selection
-from turnpack.corpus.storage.folders.cache import Cache
 from turnpack.corpus.storage.folders.locations import Location, folder_at
 from turnpack.corpus.storage.load import check_bytes, load
 from turnpack.corpus.storage.manifest import read_manifest
@@ -50,7 +49,7 @@ class Corpus(Tabulated[Selection]):
             cache_limit: The most that the cache holds, in bytes or as in `"50GB"`. By default it is
                 `$TURNPACK_CACHE_LIMIT`, or else 100 GB.
         """
-        place = folder_at(folder, storage_options, Cache.at(cache, cache_limit))
+        place = folder_at(folder, storage_options, cache, cache_limit)
         manifest = read_manifest(place)
         selection = load(place, manifest, internals_of(chat).media if chat else None)
         check_bytes(place, manifest)

@@ -231,7 +231,9 @@ def _row_groups(span: Range) -> range:
 
 def _deferred(part: _Part, blocks: Iterable[Block]) -> list[Block]:
     cursor = _Cursor(part)
-    noted = [(block.file, block.lines, len(block), block.records.nbytes, block.records.digest()) for block in blocks]
+    noted: list[Any] = [
+        (block.file, block.lines, len(block), block.records.nbytes, block.records.digest()) for block in blocks
+    ]
     return [
         Block(DeferredRows(cursor, number, number * _READERS_OF_A_PART // len(noted), *sizes), file, lines)
         for number, (file, lines, *sizes) in enumerate(noted)

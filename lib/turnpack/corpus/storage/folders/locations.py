@@ -16,13 +16,18 @@ from turnpack.corpus.storage.folders.remote import RemoteFolder
 Location: TypeAlias = str | os.PathLike[str]
 
 
-def folder_at(location: Location, options: Mapping[str, Any] | None = None, cache: Cache | None = None) -> Folder:
-    """`options` are those of the URL's fsspec file system."""
+def folder_at(
+    location: Location,
+    options: Mapping[str, Any] | None = None,
+    cache: Location | None = None,
+    limit: int | str | None = None,
+) -> Folder:
+    """`options` are those of the URL's fsspec file system, and `cache` and `limit` those of its `Cache`."""
     text = os.fspath(location)
     if text.startswith(("file://", "local://")):
         return LocalFolder(Path(fsspec.core.url_to_fs(text)[1]))
     if "://" in text:
-        return RemoteFolder(text, dict(options or {}), cache or Cache.at())
+        return RemoteFolder(text, dict(options or {}), Cache.at(cache, limit))
     if (found := re.match(r"(\w\w+):/", text)) and found[1] in fsspec.available_protocols():
         raise ValueError(f"{text!r} looks like a URL that lost a slash, as in a Path. Give it as a str, with '://'.")
     if options:
