@@ -37,7 +37,7 @@ def _spread(sizes: Ints, most: int, rows: int) -> Packs:
     while done < len(sizes):
         reach = min(int(keys.searchsorted(keys[0] + sizes[done] * rows)), len(sizes) - done)
         raised = keys[:reach] + sizes[done : done + reach] * rows
-        taken = 1 + np.count_nonzero(keys[1:reach] < np.minimum.accumulate(raised[:-1]))
+        taken = 1 + int(np.count_nonzero(keys[1:reach] < np.minimum.accumulate(raised[:-1])))
         raised, chosen = raised[:taken], keys[:taken] % rows
         owners[done : done + taken] = chosen
         held[chosen] += 1

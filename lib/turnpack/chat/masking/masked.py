@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ class Masked:
         """Its arrays are views."""
         own = slice(self.offsets.item(number), self.offsets.item(number + 1))
         ends = self.ends[self.end_offsets.item(number) : self.end_offsets.item(number + 1)]
-        fields = dict(zip(Attached._fields, self.attached[number], strict=True))
+        fields: dict[str, Any] = dict(zip(Attached._fields, self.attached[number], strict=True))
         return Example(self.tokens[own], self.weights[own], turn_ends=tuple(ends.tolist()), **fields)
 
     def replaced(self, replacements: Mapping[int, Sequence[Example]]) -> "Masked":

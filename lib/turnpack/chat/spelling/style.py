@@ -13,7 +13,7 @@ from turnpack.chat.values import Messages
 from turnpack.errors import TemplateError
 from turnpack.rows.messages.keys import RESULT
 
-PROBE_TOOLS = [{
+PROBE_TOOLS: list[dict[str, Any]] = [{
     "type": "function",
     "function": {
         "name": "lookup",

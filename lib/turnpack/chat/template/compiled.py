@@ -65,7 +65,9 @@ class Template:
 
     def part(self, statements: Sequence[nodes.Node]) -> "Template":
         """A template of only these statements."""
-        return Template(self.source, nodes.Template(copy_of(list(statements))).set_lineno(1))
+        tree = nodes.Template(copy_of(list(statements)))
+        tree.set_lineno(1)
+        return Template(self.source, tree)
 
     def render(self, variables: dict[str, Any]) -> str:
         """`variables` must include `self.globals`."""

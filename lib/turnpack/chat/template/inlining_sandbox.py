@@ -26,7 +26,8 @@ class InliningSandbox(Sandbox):
         self.absent = functools.lru_cache(1024)(lambda key: self.undefined(obj={}, name=key))
 
     def program(self, tree: nodes.Template) -> Program:
-        template = self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        template = self.from_string(tree)
         render, blocks = template.root_render_func, template.blocks
         return lambda variables: render(RenderContext(self, variables, blocks))
 

@@ -125,6 +125,7 @@ def _copy(value: Any, texts: list[str], depth: int) -> Any:
     if not depth or len(texts) + len(value) > _MOST_VALUES:
         raise _UnusualError
     copy, is_object = value.copy(), type(value) is dict
+    key: Any
     for key, inner in value.items() if is_object else enumerate(value):
         if is_object and type(key) is not str:
             raise _UnusualError

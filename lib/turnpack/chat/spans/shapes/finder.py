@@ -146,7 +146,7 @@ class ShapeFinder:
         (messages, values), variables = stand_in(known.shape), json.loads(known.settings)
         found = self._findings(messages, variables, [])
         layout = found and ShapeLayout.of(found.spans.text, values, found.spans.turns, found.answers)
-        return layout and (self._marking.renderer.draft(messages, variables).render_with({}), layout)
+        return (self._marking.renderer.draft(messages, variables).render_with({}), layout) if layout else None
 
     def _traced(self, known: _KnownShape, has_tools: bool) -> _Traced | None:
         (messages, values), variables = stand_in(known.shape), json.loads(known.settings)
@@ -167,7 +167,7 @@ class ShapeFinder:
             return None
         layout = ShapeLayout.of(template.text, [*values, *template.derived], found.spans.turns, found.answers)
         tool_steps = known.settings, *(step.memo_key for step in template.steps if step.memo_key)
-        return layout and _Traced(template, layout, bool(found.declared.start), tool_steps)
+        return _Traced(template, layout, bool(found.declared.start), tool_steps) if layout else None
 
     def _findings(self, messages: Messages, variables: Variables, renderings: list[Rendering]) -> Findings | None:
         try:

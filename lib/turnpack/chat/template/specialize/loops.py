@@ -99,7 +99,8 @@ class Macros:
         self._reads = {name: names_read(macro) for name, macro in self._macros.items()}
 
     def reachable(self, node: nodes.Node) -> dict[str, nodes.Macro]:
-        found, waiting = set(), set(names_read(node))
+        found: set[str] = set()
+        waiting = set(names_read(node))
         while waiting := waiting.intersection(self._macros) - found:
             found |= waiting
             waiting = {name for macro in waiting for name in self._reads[macro]}

@@ -46,7 +46,8 @@ class _Rewriter(NodeTransformer):
             case nodes.Compare(ops=[operand]):
                 return _hook("compare", node.expr, nodes.Const(operand.op), operand.expr)
             case nodes.Compare():
-                for link in node, *node.ops:
+                node.expr = _hook("constant", node.expr)
+                for link in node.ops:
                     link.expr = _hook("constant", link.expr)
             case nodes.Getitem(arg=nodes.Slice() as part):
                 ends = (end or nodes.Const(None) for end in (part.start, part.stop, part.step))

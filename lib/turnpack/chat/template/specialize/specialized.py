@@ -55,6 +55,7 @@ class Specialized:
         `memo` belongs to the row's recurring value, and keeps what depends on that alone.
         """
         values += self.derived
+        outcome: Any
         for step in self.steps:
             if step.memo_key is None:
                 outcome = step.run(values)

@@ -56,4 +56,5 @@ class Tracer:
     def _compile(self) -> tuple[TracingSandbox, jinja2.Template]:
         tree, loops = rewritten(self._template)
         sandbox = TracingSandbox(loops)
-        return sandbox, sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
+        tree.set_environment(sandbox).set_lineno(1)
+        return sandbox, sandbox.from_string(tree)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
+from jinja2.ext import Extension
 from jinja2.runtime import Macro
 
 from turnpack.chat.template.result_size import GROWING
@@ -48,7 +49,8 @@ class TracingSandbox(Sandbox):
         self._plain, self._loops = Sandbox(), loops
         self.start(Recording((), ()))
         self.filters = {name: self._filter(name, function) for name, function in self.filters.items()}
-        self.tests = {name: self._test(name, function) for name, function in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: self._test(name, function) for name, function in tests.items()}
         hooks: dict[str, Callable[..., Any]] = {
             "compare": self._compare,
             "compare length": self._compare_length,
@@ -102,7 +104,7 @@ class TracingSandbox(Sandbox):
             _constant(args[:1])
         elif type(owner) in (list, tuple):
             _constant([owner, args])
-        elif not (type(function) is Macro or function is GLOBALS["raise_exception"] or owner in self.iter_extensions()):
+        elif not (type(function) is Macro or function is GLOBALS["raise_exception"] or isinstance(owner, Extension)):
             _constant([args, options])
         return super().call(context, function, *args, **kwargs)
 
