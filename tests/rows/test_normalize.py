@@ -99,7 +99,7 @@ def test_any_row_is_refused_with_a_data_error_or_reaches_a_fixed_point_unchanged
         else:
             outcomes["read"] += 1
             again, notes = renormalize(made)
-            assert again == made
+            assert again == made or repr(again) == repr(made)  # a copy of NaN is unequal to it
             assert all(note.lasting for note in notes)
             assert as_templates_see(again) == as_templates_see(made)
         assert pickle.dumps(row) == before

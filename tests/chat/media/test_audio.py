@@ -143,7 +143,7 @@ def test_a_mixture_of_sound_and_text_is_the_same_in_workers():
 
 
 def test_extras_and_pairs_travel_beside_clips_and_are_not_the_processors_arrays():
-    pair = {"prompt": "<audio>What?", "chosen": "Rain.", "rejected": "Wind.", "audio": LONG, "input_values": 0.5}
+    pair = {"question": "<audio>What?", "chosen": "Rain.", "rejected": "Wind.", "audio": LONG, "input_values": 0.5}
     corpus = prepare([pair], chat_for("qwen2_audio"), preferences=True, extras=["input_values"])
     batch = batches(corpus, seq_len=200, global_batch_size=1)[0]
     assert sorted(processor_arrays(batch)) == ["feature_attention_mask", "input_features"]

@@ -34,7 +34,9 @@ def forks(monkeypatch):
     monkeypatch.setattr(json_files, "BLOCK_BYTES", 2**14)
     monkeypatch.setattr(workers, "can_fork", lambda: True)
     monkeypatch.setattr(workers, "Pool", lambda *given, fork=False: asked.append(fork) or pool(*given, fork=fork))
-    return asked
+    earlier = set(multiprocessing.active_children())
+    yield asked
+    assert set(multiprocessing.active_children()) <= earlier, "a worker was left running"
 
 
 def test_forked_workers_give_the_corpus_that_one_process_gives(forks, tmp_path):
@@ -43,14 +45,12 @@ def test_forked_workers_give_the_corpus_that_one_process_gives(forks, tmp_path):
         assert_same(corpus := prepare(data, CHAT, max_len=130, **options), wanted)
         assert (corpus.fingerprint, corpus.report) == (wanted.fingerprint, wanted.report)
     assert forks == [True, True]
-    assert not multiprocessing.active_children()
 
 
 def test_the_first_bad_row_is_the_one_that_is_named(forks, tmp_path):
     rows = [{"odd": 1} if number in (2000, 2400) else row for number, row in enumerate(ROWS)]
     with pytest.raises(DataError, match=r"line 2,?001"):
         prepare(written(rows, tmp_path), CHAT, workers=2)
-    assert not multiprocessing.active_children()
 
 
 def test_a_forked_worker_that_is_killed_is_an_error(forks, tmp_path, monkeypatch):
