@@ -209,5 +209,5 @@ def test_export_refuses_a_recipe_that_shares_prefixes(tmp_path):
     recipe = {"chat": {"model": MODEL[1]}, "sources": {"chat": {"data": str(CHATS)}}}
     recipe["batches"] = {"seq_len": 256, "global_batch_size": 1, "share_prefixes": True}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
-    said = run("export", tmp_path / "recipe.yaml", "--seq-len", 256, "--out", tmp_path / "a.parquet", code=1)
+    said = run("export", tmp_path / "recipe.yaml", *MODEL, "--seq-len", 256, "--out", tmp_path / "a.parquet", code=1)
     assert "packed Parquet has no place for trees" in said

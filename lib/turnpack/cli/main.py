@@ -214,7 +214,10 @@ def prepare(address: str | None, **options: Any) -> None:
 @workers_option
 def export(seq_len: int, out: Path, pad_seq_to_mult: int, **options: Any) -> None:
     """Write Megatron-Bridge's packed Parquet. DATA may be a prepared folder."""
-    given = take_input(options, ("seq_len", "out", "pad_seq_to_mult"))
+    from turnpack.recipe.paths import is_recipe
+
+    unchecked = [*options] if any(map(is_recipe, options["data"])) else []  # a recipe is refused whatever the flags
+    given = take_input(options, ("seq_len", "out", "pad_seq_to_mult", *unchecked))
     if not isinstance(given, Rows | Prepared):
         if given.batching.get("share_prefixes"):
             raise ValueError(

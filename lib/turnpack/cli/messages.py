@@ -21,7 +21,7 @@ _VALUE = rf"{_QUOTED}|\{{(?:{_QUOTED}|[^{{}}'\"])*\}}|\[(?:{_QUOTED}|[^\[\]'\"])
 _TEXT_OR_ARGUMENT = re.compile(
     rf"""
     (?<!\w)(?:{_QUOTED}|`[^`\n]*`)                          # the user's text, which stays as it is
-    | (?<!\S)(?:(?:prepare\(\)\ or\ Normalize|ChatFormat)\ (?:a\ )?)?  # whose argument it is in Python
+    | (?<!\S)(?:(?:prepare(?:\(\)\ or\ Normalize)?|ChatFormat)\ (?:a\ )?)?  # whose argument it is in Python
       (?: (?P<name>[a-z_]+)(?:\[(?P<key>{_QUOTED})\])?=(?P<value>{_VALUE})? | (?P<bare>[a-z]+(?:_[a-z]+)+) )
       (?=[.,:;)]*(?:\s|$))                                  # and so not the start of a path
     """,

@@ -106,6 +106,8 @@ def _flags(name: Any, cell: Any, row: Mapping[str, Any]) -> str | None:
         return None if is_used else "It is not a weight for this row, so it does not change what is trained."
     if as_number(cell[0] if is_list(cell) else cell) is None and not word(cell).startswith("["):
         return None
+    if name == "labels" and row.get("input_ids") is not None:
+        return None  # the note on the ids covers their labels
     return (
         "It does not change what is trained. If it holds the weight of the row or of each message, give "
         f"columns={{'weight': {brief(name)}}}."
