@@ -6,7 +6,7 @@ from typing import Any
 
 import turnpack
 from turnpack.batching.collate import lay_out
-from turnpack.batching.labels import groups_refused
+from turnpack.batching.labels import require_supervised
 from turnpack.values import Example, ExampleArrays
 from turnpack_adapters.hf._inputs import to_hf
 
@@ -34,8 +34,7 @@ class PackedRows:
 
         run = turnpack.batches(examples, seq_len=seq_len, global_batch_size=1, shuffle=False, max_segments=max_segments)
         self._loader = loader_of(run)
-        if self._loader.table.fields.grouped:
-            raise groups_refused("the Trainer")
+        require_supervised(self[0].examples, "the Trainer")
         if len(self._loader.plan.phases) > 1:
             raise ValueError("The Trainer shuffles these rows, which would undo the phases. Use with_packing.")
 

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, get_args
 
 import turnpack
-from turnpack.batching.labels import require_no_groups
+from turnpack.batching.labels import require_supervised
 from turnpack.batching.plan.packs import require_geometry
 from turnpack.batching.schedule import DENSE_COST, Packing, require_dense_cost
 from turnpack.errors import DataError, require_choice
@@ -84,7 +84,7 @@ def corpora(splits: Splits, counts: Sequence[int | None], tokenizer: Callable[[]
 
 def run(splits: Splits, corpus: "Corpus", samples: int | None, align: int, **options: Any) -> "Batches":
     """`corpus`, repeated to `samples` or else once. The order does not depend on the batch sizes in `options`."""
-    require_no_groups(corpus, "Megatron's language-model loss")
+    require_supervised(corpus, "Megatron's language-model loss")
     shared = {name: getattr(splits, name) for name in ("seq_len", "seed", "max_segments", "dense_cost")}
     shared["packing"] = "offline" if is_packed(splits) else splits.packing  # only training is worth balancing
     if recipe := as_recipe(splits.data):

@@ -1,11 +1,12 @@
 """A Batch's loss weights, for trainers that know only trained and untrained."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnpack.values import Batch, Example, Ints
+from turnpack.values import Batch, Example, ExampleArrays, Ints
 
 IGNORED = -100
 
@@ -24,17 +25,22 @@ def trained(batch: Batch, trainer: str) -> NDArray[np.bool_]:
     return weights == 1
 
 
-def require_no_groups(examples: Sequence[Example], consumer: str) -> None:
-    if len(examples) and examples[0].preference is not None:
-        raise groups_refused(consumer)
-
-
-def groups_refused(consumer: str) -> ValueError:
-    """The error of a trainer that knows only the loss on the next token."""
-    return ValueError(
-        f"These examples are preference groups, and {consumer} would train on the rejected answers as on the chosen "
-        "ones. Use batches() with a preference loss, or prepare the chosen answers as plain chats."
-    )
+def require_supervised(examples: Sequence[Example | ExampleArrays], consumer: str) -> None:
+    """For a trainer that knows only the loss on the next token: refuses groups, and warns of extras."""
+    if not len(examples):
+        return
+    if (first := examples[0]).preference is not None:
+        raise ValueError(
+            f"These examples are preference groups, and {consumer} would train on the rejected answers as on the "
+            "chosen ones. Use batches() with a preference loss, or prepare the chosen answers as plain chats."
+        )
+    if first.extras:
+        logging.getLogger("turnpack").warning(
+            "These examples have the extras %s, which %s does not use: every answer is trained as a good one. To "
+            "use them in a loss, write a training loop over batches().",
+            ", ".join(map(repr, first.extras)),
+            consumer,
+        )
 
 
 def unshifted_labels(batch: Batch, trainer: str) -> Ints:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from turnpack.batching.collate import slots
-from turnpack.batching.labels import require_no_groups
+from turnpack.batching.labels import require_supervised
 from turnpack.batching.plan.order import shuffled
 from turnpack.batching.plan.packs import plan_packs
 from turnpack.corpus.corpus import Corpus, selection_of
@@ -46,7 +46,7 @@ def export(corpus: Corpus, out: Path, *, seq_len: int, pad_seq_to_mult: int = 1,
         raise ValueError(f"Bridge knows the format by the file's name, so {out.name!r} must end in .parquet.")
     if _holds_other_data(out):
         raise ValueError(f"{out} holds data that is no export, and would be lost. Write to another file.")
-    require_no_groups(corpus, "Bridge")
+    require_supervised(corpus, "Bridge")
     if selection_of(corpus).phases:
         raise ValueError("Bridge shuffles an export's packs, which would undo the phases. Export each phase by itself.")
     lengths = corpus.lengths.astype(np.int64) - 1

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import turnpack
-from turnpack.batching.labels import IGNORED, require_no_groups, trained, unshifted_labels
+from turnpack.batching.labels import IGNORED, require_supervised, trained, unshifted_labels
 from turnpack.batching.schedule import DENSE_COST, require_dense_cost
 from turnpack.errors import require_choice, require_count
 from turnpack.values import Batch
@@ -257,7 +257,7 @@ def _checked(data: Any, name: str) -> Any:
         return data
     is_list = isinstance(data, list | tuple) and all(isinstance(example, turnpack.Example) for example in data)
     if is_list or isinstance(data, turnpack.Corpus):
-        require_no_groups(data, "with_packing")
+        require_supervised(data, "with_packing")
         return data
     raise TypeError(
         f"{name} must be a Corpus or a list of Examples, but is a {type(data).__name__}. Make one with "

@@ -78,3 +78,11 @@ def test_preference_groups_are_refused_where_the_rejected_answer_would_be_traine
         make("Trainer", tmp_path, train=labelled)
     with pytest.raises(ValueError, match="the Trainer would train on the rejected"):
         PackedRows(labelled, seq_len=4)
+
+
+def test_extras_that_the_loss_would_ignore_are_named_in_a_warning(tmp_path, caplog):
+    rollouts = [Example([1, 2], [0, 1], extras={"advantage": -1.5})]
+    make("Trainer", tmp_path, train=rollouts)
+    PackedRows(rollouts, seq_len=4)
+    for consumer in "with_packing", "the Trainer":
+        assert f"the extras 'advantage', which {consumer} does not use" in caplog.text
