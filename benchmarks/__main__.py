@@ -28,14 +28,15 @@ PARTS = [
     "rollouts",
     "prefixes",
     "epochs",
+    "media",
     "peers",
 ]
 LIBRARIES = ["numpy", "transformers", "tokenizers", "gigatoken", "fastokens", "jinja2", "grain", "trl", "pyarrow"]
 
 
-def _prefixes():
-    """It loads torch and transformers' models, which the other parts should not have in their process."""
-    return importlib.import_module("benchmarks.prefixes")
+def _part(name):
+    """One that loads torch and transformers' models, which the other parts should not have in their process."""
+    return importlib.import_module(f"benchmarks.{name}")
 
 
 def main():
@@ -45,6 +46,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=["plain", "tools"], default=["plain", "tools"])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--rows", type=int, default=3000, help="fewer chats of a kind are varied to make this many")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="conversations on disk")
     parser.add_argument("--chart", help="where to draw the README's chart")
     args = parser.parse_args()
@@ -56,7 +58,7 @@ def main():
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES))
     with tempfile.TemporaryDirectory() as folder:
         loaded = {Path(path).stem: data.read(path) for path in args.data}
-        by_kind = data.by_kind(list(loaded.values()))
+        by_kind = data.by_kind(list(loaded.values()), args.rows)
         kinds = {kind: by_kind[kind] for kind in args.kinds}
         plain = {name: rows for name, rows in loaded.items() if not any(map(data.has_calls, rows))}
         files = {
@@ -81,8 +83,9 @@ def main():
             # It forks, which would hang here, after the tokenizers have started their threads.
             "growth": lambda: subprocess.run([sys.executable, "-m", "benchmarks.growth"], check=True),
             "rollouts": lambda: rollouts.run(args.tokenizers[0], args.repeats),
-            "prefixes": lambda: _prefixes().rows_saved(*repeating),
-            "epochs": lambda: _prefixes().epoch_times(*repeating, args.repeats),
+            "prefixes": lambda: _part("prefixes").rows_saved(*repeating),
+            "epochs": lambda: _part("prefixes").epoch_times(*repeating, args.repeats),
+            "media": lambda: _part("media").run(folder),
             # Last, as it patches the process for Megatron.
             "peers": lambda: peers.run(args.tokenizers[0], kinds, args.repeats, args.chart),
         }

@@ -8,7 +8,6 @@ from pathlib import Path
 import turnpack
 
 SAMPLE = Path(__file__).parent.parent / "examples/chats.jsonl"
-_LEAST_ROWS = 3000  # with fewer, fixed costs swamp the figures
 
 
 def read(path):
@@ -48,12 +47,12 @@ def has_calls(row):
     return any(message.get("tool_calls") for message in row["messages"])
 
 
-def by_kind(files):
+def by_kind(files, least):
     """Plain chats are the rows of the files that hold no call. Tool chats are the rows that hold one."""
     plain = [row for rows in files if not any(map(has_calls, rows)) for row in rows] or read(SAMPLE)
     tools = [row for rows in files for row in rows if has_calls(row)] or _tool_chats(plain, 150)
     kinds = {"plain": plain, "tools": tools}
-    return {kind: rows if len(rows) >= _LEAST_ROWS else list(varied(rows, _LEAST_ROWS)) for kind, rows in kinds.items()}
+    return {kind: rows if len(rows) >= least else list(varied(rows, least)) for kind, rows in kinds.items()}
 
 
 def varied(rows, count):

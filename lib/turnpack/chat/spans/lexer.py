@@ -1,6 +1,7 @@
 """Text in the pieces that matter to a template: its tags, the strings that it looks for, special tokens."""
 
 import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 
@@ -13,7 +14,8 @@ class StringFinder:
     def __init__(self, strings: Iterable[str]) -> None:
         ordered = sorted(set(strings) - {""}, key=lambda string: (string[:2], -len(string), string))
         self.strings = ordered
-        self._initials = sorted({string[0] for string in ordered})
+        by_initial = itertools.groupby(ordered, lambda string: string[0])
+        self._beginnings = [(initial, os.path.commonprefix(list(group))) for initial, group in by_initial]
         groups = [
             f"{re.escape(head)}(?:{'|'.join(re.escape(string[2:]) for string in group)})"
             for head, group in itertools.groupby(ordered, lambda string: string[:2])
@@ -21,8 +23,8 @@ class StringFinder:
         self.pattern = re.compile(f"({'|'.join(reversed(groups)) or '(?!)'})")
 
     def found_in(self, text: str) -> bool:
-        for initial in self._initials:
-            if initial in text:
+        for initial, beginning in self._beginnings:
+            if initial in text and beginning in text:  # one character is far quicker to look for than several
                 return self.pattern.search(text) is not None
         return False
 
