@@ -64,6 +64,7 @@ def _keys(count):
 
 
 # For each, the template, the usual size, the row of a given size, and the options of `prepare`.
+# The smaller sizes are too long for a shape to be remembered, so that both sizes of a case take the same way.
 CASES = {
     "Characters in a message": ("qwen2_5", 200_000, lambda n: _exchange(_prose(n)), {}),
     "The same, with one typed stop token": ("qwen2_5", 200_000, lambda n: _exchange(_prose(n) + "<|im_end|>"), {}),
@@ -71,11 +72,11 @@ CASES = {
     "Plain turns": ("qwen2_5", 300, lambda n: {"messages": _turns(n)}, {}),
     "Turns with reasoning, max_len=512": ("qwen3", 250, _reasoned, {"max_len": 512}),
     "The same, history='exact'": ("qwen3", 250, _reasoned, {"max_len": 512, "history": "exact"}),
-    "Tools, and as many calls": ("qwen2_5", 100, lambda n: _agent(n, n), {}),
-    "The same, on Llama 3.1": ("llama3_1", 100, lambda n: _agent(n, n), {}),
+    "Tools, and as many calls": ("qwen2_5", 200, lambda n: _agent(n, n), {}),
+    "The same, on Llama 3.1": ("llama3_1", 200, lambda n: _agent(n, n), {}),
     "Calls, and a system prompt that grows too": (
         "qwen2_5",
-        100,
+        300,
         lambda n: _agent(1, n, preamble=[_say("system", _prose(300 * n))]),
         {},
     ),

@@ -10,8 +10,8 @@ import transformers
 from torch.nn.attention.bias import causal_lower_right
 
 import turnpack
-from benchmarks import prefix_data
 from benchmarks.common import spread, table, timed
+from benchmarks.data import prefixes as prefix_data
 from tests.support import models
 from turnpack.batching.offsets import dense_offsets
 from turnpack.batching.prefixes.trees import has_trees

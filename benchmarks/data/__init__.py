@@ -7,7 +7,7 @@ from pathlib import Path
 
 import turnpack
 
-SAMPLE = Path(__file__).parent.parent / "examples/chats.jsonl"
+SAMPLE = Path(__file__).parents[2] / "examples/chats.jsonl"
 
 
 def read(path):
