@@ -64,7 +64,7 @@ def _keys(count):
 
 
 # For each, the template, the usual size, the row of a given size, and the options of `prepare`.
-# The smaller sizes are too long for a shape to be remembered, so that both sizes of a case take the same way.
+# Even the smaller chats with calls are too long to be rendered by their shape, so both sizes take the same way.
 CASES = {
     "Characters in a message": ("qwen2_5", 200_000, lambda n: _exchange(_prose(n)), {}),
     "The same, with one typed stop token": ("qwen2_5", 200_000, lambda n: _exchange(_prose(n) + "<|im_end|>"), {}),
