@@ -35,7 +35,7 @@ LIBRARIES = ["numpy", "transformers", "tokenizers", "gigatoken", "fastokens", "j
 
 
 def _part(name):
-    """One that loads torch and transformers' models, which the other parts should not have in their process."""
+    """One that loads transformers' models, which the other parts should not have in their process."""
     return importlib.import_module(f"benchmarks.{name}")
 
 
@@ -46,6 +46,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=["plain", "tools"], default=["plain", "tools"])
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=5)
+    # With fewer than the default, fixed costs swamp the figures.
     parser.add_argument("--rows", type=int, default=3000, help="fewer chats of a kind are varied to make this many")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="conversations on disk")
     parser.add_argument("--chart", help="where to draw the README's chart")
