@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from turnpack.batching.collate import collate
 from turnpack.batching.packs import alignment, plan_packs
 from turnpack.errors import DataError, TemplateError
-from turnpack.layout import micro_batches, stack_rows
+from turnpack.layout.rows import micro_batches, stack_rows
 from turnpack.values import Batch, Conversation, Example, Examples, Message, Origin
 
 # These bring in Grain (which imports jax), pyarrow or jinja2, so they load when first used.

@@ -12,7 +12,8 @@ from turnpack.batching.prefixes import branches_of, slots
 from turnpack.batching.table import PlainExamples, common_fields, group_places
 from turnpack.errors import require_count
 from turnpack.fields import BATCH_KEYS, Fields, cut_extras
-from turnpack.layout import as_trees, extra_marks, media_batch
+from turnpack.layout import as_trees
+from turnpack.layout.media import extra_marks, media_batch
 from turnpack.values import Batch, Example, ExampleArrays, Ints
 
 

@@ -1,0 +1,43 @@
+"""The examples of any Batch, packed or in trees: their slots, lengths and labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from turnpack.layout.offsets import dense_offsets
+from turnpack.layout.trees import find_branches, has_trees
+from turnpack.values import Batch, Ints
+
+IGNORED = -100
+"""The label that PyTorch's losses pass over."""
+
+
+def owner_ids(batch: Mapping[str, Any]) -> Ints:
+    """For each slot of any Batch, the number in its row of the example that owns it, and 0 on padding."""
+    return batch["example_ids" if has_trees(batch) else "segment_ids"]
+
+
+def example_slots(batch: Batch) -> Ints:
+    """The slot of each token of each example of any Batch, counted through its rows laid end to end."""
+    filled = owner_ids(batch).ravel() > 0
+    slots = find_branches(batch).key_indices if has_trees(batch) else np.arange(len(filled))
+    return slots[filled[slots]]
+
+
+def example_lengths(batch: Batch) -> Ints:
+    """The tokens of each example of any Batch, with those that it shares, in the order of the examples' last slots."""
+    owners = owner_ids(batch)
+    lasts = dense_offsets(owners).physical[1:] - 1
+    return batch["position_ids"].ravel()[lasts[owners.ravel()[lasts] > 0]] + 1
+
+
+def unshifted_labels(batch: Batch) -> Ints:
+    """The tokens whose prediction has a weight, in their own places, and -100 elsewhere.
+
+    >>> from turnpack import Example, collate
+    >>> unshifted_labels(collate([[Example([5, 6, 7], [0, 0, 1]), Example([8, 9], [1, 1])]]))
+    array([[-100, -100,    7, -100,    9]], dtype=int32)
+    """
+    shifted = np.where(batch["loss_weights"] != 0, batch["targets"], IGNORED)
+    return np.roll(shifted, 1, axis=1)  # what wraps around is a row's last slot, which is never trained
