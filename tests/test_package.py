@@ -31,6 +31,7 @@ LAYERS = [
     {"cli"},
     {"__init__", "__main__"},
 ]
+PUBLIC_MODULES = ("turnpack", "turnpack.layout", "turnpack.options")
 HEIGHT = {part: height for height, parts in enumerate(LAYERS, 1) for part in parts}
 
 
@@ -61,6 +62,20 @@ def test_imports_run_one_way_and_only_adapters_import_frameworks():
             layers = {module.split(".")[1] for module in imported if module.startswith("turnpack.")}
             assert all(HEIGHT.get(part, -1) < HEIGHT.get(layer, 0) for part in layers - {layer}), name
             assert layer == "cli" or not any(module.startswith("turnpack_adapters") for module in imported), name
+
+
+def test_adapters_use_only_the_librarys_public_names():
+    public = {name: importlib.import_module(name).__all__ for name in PUBLIC_MODULES}
+    used = set()
+    for path in (path for name, path in SOURCES.items() if name.startswith("turnpack_adapters")):
+        assert {module for module in imports(path) if module.split(".")[0] == "turnpack"} <= public.keys(), path
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module in public:
+                used |= {(node.module, alias.name) for alias in node.names}
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "turnpack":
+                used.add(("turnpack", node.attr))
+    assert {module for module, _ in used} == public.keys()
+    assert {(module, name) for module, name in used if name not in public[module]} == set()
 
 
 def test_the_modules_import_each_other_in_no_circle():

@@ -23,7 +23,7 @@ from turnpack.pipeline import Stage
 
 ROOT = Path(__file__).parents[1]
 ADAPTERS = ("hf", "jax", "megatron", "ray", "torch")
-MODULES = ["turnpack", "turnpack.layout", *(f"turnpack_adapters.{name}" for name in ADAPTERS)]
+MODULES = ["turnpack", "turnpack.layout", "turnpack.options", *(f"turnpack_adapters.{name}" for name in ADAPTERS)]
 HANDED_OUT = [BatchIterator, Report, SourceReport, Count]  # reached through public names, though they have none
 PRIVATELY_MADE = [turnpack.Examples, turnpack.Corpus, turnpack.Batches, turnpack.Recipe, *HANDED_OUT]
 
@@ -79,7 +79,7 @@ def test_signatures_and_flags_are_as_pinned():
 def test_the_reference_page_has_every_public_name_and_flag():
     page = (ROOT / "docs/reference.md").read_text("utf-8")
     pinned = (ROOT / "tests/public_names.txt").read_text()
-    names = re.findall(r"^turnpack(?:_adapters\.\w+|\.layout)?\.(\w+)", pinned, re.MULTILINE) + re.findall(
+    names = re.findall(r"^turnpack(?:_adapters\.\w+|\.layout|\.options)?\.(\w+)", pinned, re.MULTILINE) + re.findall(
         r"--[\w-]+", pinned
     )
     assert [name for name in names if not re.search(rf"[`.]{name}\b", page)] == []

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from turnpack.values import Batch
+from turnpack import Batch
 from turnpack_adapters._extras import needs
 
 with needs("turnpack[torch]"):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from turnpack.errors import require_count
+from turnpack import Batch
 from turnpack.layout import find_branches, owner_ids, require_trees
-from turnpack.values import Batch
+from turnpack.options import require_count
 from turnpack_adapters._extras import needs
 from turnpack_adapters._groups import GroupSums, require_groups
 from turnpack_adapters._tensors import Device, as_batch, tensor, tensors

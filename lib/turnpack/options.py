@@ -2,7 +2,7 @@
 
 A function gets its signature and the `Args` of its docstring from here, through `turnpack.signatures`.
 So do a recipe's keys and the command's flags, whose help is the first sentence. Nothing heavy is imported, so that a
-mistake in either is reported at once.
+mistake in either is reported at once. `__all__` has what an adapter needs to treat its own arguments alike.
 """
 
 import datetime
@@ -15,8 +15,11 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import turnpack
 from turnpack.errors import OnError, argument, explain, require_choice, require_count
-from turnpack.signatures import Options
+from turnpack.notes import ignored_names
+from turnpack.signatures import Options, called_with
 from turnpack.values import Example, Examples
+
+__all__ = ["BatchOptions", "Packing", "called_with", "explain", "ignored_names", "require_choice", "require_count"]
 
 History: TypeAlias = Literal["as_served", "keep_reasoning", "exact", "as_rendered"]
 Overlong: TypeAlias = Literal["turns", "truncate", "chunk", "drop", "raise"]
@@ -44,7 +47,7 @@ def _require_flag(name: str, value: object) -> None:
         raise ValueError(argument(name) + f" must be True or False, but is {value!r}.")
 
 
-def require_dense_cost(value: object) -> None:
+def _require_dense_cost(value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ValueError(
             argument("dense_cost") + f" must be a number of at least 0, such as {DENSE_COST}, but is {value!r}."
@@ -372,7 +375,7 @@ class BatchOptions(Options):
             raise ValueError(explain("{steps_per_epoch=} makes its own rows. Leave out {packing}.", packing="in_batch"))
         if isinstance(self.dense_cost, numbers.Integral) and not isinstance(self.dense_cost, bool):
             object.__setattr__(self, "dense_cost", int(self.dense_cost))
-        require_dense_cost(self.dense_cost)
+        _require_dense_cost(self.dense_cost)
         _require_flag("share_prefixes", self.share_prefixes)
         if (self.epochs not in (1, None)) + (self.steps is not None) + (self.samples is not None) > 1:
             raise ValueError("Give the length of the run as only one of epochs, steps and samples.")

@@ -503,7 +503,7 @@ def test_the_collate_function_lets_a_few_long_rows_pass_and_refuses_many():
         assert collated([long, *[short] * 200], max_length=64)["loss_mask"].any(1).tolist() == [False] + [True] * 200
     for _ in range(5):
         collated([long], max_length=63)
-    with pytest.raises(DataError, match=r"max_len=63 loses 100%.*overlong='turns'"):
+    with pytest.raises(DataError, match=r"max_length=63 loses 100%.*overlong='turns'"):
         collated([long], max_length=63)
     assert not collated([long] * 9, max_length=63, overlong="turns")["loss_mask"].any()
 

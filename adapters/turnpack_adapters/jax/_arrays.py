@@ -12,9 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from turnpack import Batches
+from turnpack import Batch, Batches
 from turnpack.layout import EXTRA_MARK, MEDIA_SIZES, joined_keys, pad_media, require_honoured
-from turnpack.values import Batch
 
 _checked_shardings: set[NamedSharding] = set()
 

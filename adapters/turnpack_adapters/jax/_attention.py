@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from turnpack.errors import require_choice, require_count
 from turnpack.layout import has_trees, require_trees
+from turnpack.options import require_choice, require_count
 from turnpack_adapters.jax._arrays import in_whole_rows
 from turnpack_adapters.jax._kernels import Slots, blockwise, cudnn, splash
 

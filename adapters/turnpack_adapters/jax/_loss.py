@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from turnpack.errors import require_count
-from turnpack.layout import owner_ids
-from turnpack.values import Ints
+from turnpack.layout import Ints, owner_ids
+from turnpack.options import require_count
 from turnpack_adapters._groups import GroupSums, require_groups
 from turnpack_adapters.jax._arrays import in_whole_rows
 

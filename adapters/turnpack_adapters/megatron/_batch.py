@@ -7,9 +7,17 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 import torch
 
-from turnpack.errors import require_choice, require_count
-from turnpack.layout import Offsets, dense_offsets, gapped_offsets, joined_keys, processor_arrays, require_honoured
-from turnpack.values import Batch, Ints
+from turnpack import Batch
+from turnpack.layout import (
+    Ints,
+    Offsets,
+    dense_offsets,
+    gapped_offsets,
+    joined_keys,
+    processor_arrays,
+    require_honoured,
+)
+from turnpack.options import require_choice, require_count
 from turnpack_adapters._extras import needs
 from turnpack_adapters._tensors import Device, as_batch, tensor, tensors
 

@@ -13,7 +13,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from turnpack import Batch, Batches, Corpus, alignment
-from turnpack.errors import require_choice, require_count
+from turnpack.options import require_choice, require_count
 from turnpack_adapters.megatron._bridge_loaders import Layout, Samples, Stream
 from turnpack_adapters.megatron._bridge_run import BridgeOptions, BridgeRun, registered
 from turnpack_adapters.megatron._checkpoints import Checkpoints

@@ -17,7 +17,7 @@ from megatron.core import parallel_state
 
 import turnpack
 from turnpack import Corpus, DataError, Example
-from turnpack.notes import ignored_names
+from turnpack.options import ignored_names
 from turnpack_adapters.megatron._bridge_run import BridgeOptions, BridgeRun, registered
 from turnpack_adapters.megatron._provider import as_recipe, corpora, has_validation
 

@@ -1,7 +1,16 @@
 """How a provider joins Bridge's configuration, and the run that it is called from.
 
-Bridge tells a provider only how many samples it wants. It hands its configuration only to callbacks, which a user would
-have to remember to add. So all else is read, never changed, from the parameters of Bridge's functions on the stack.
+Bridge 0.8 calls a provider with its counts of samples, `cfg.dataset`, the tokenizer and the process groups, and with
+nothing else. `pretrain` looks the provider up itself, so a user cannot bind further arguments to it. Yet it must know
+the batch sizes, the checkpoint folders, the samples already trained on and the forward step, or Bridge would train
+wrongly without a word. There are two ways to be handed those, and neither serves:
+
+- The callback `on_data_init_start` gets the configuration and the progress, but not the forward step. Bridge refuses it
+  under `num_epochs`, and a user who left it out of `pretrain` would lose every check.
+- `cfg` as a field of the provider would make the configuration hold itself, which Bridge cannot write to a checkpoint.
+  Nor does `cfg` have the progress or the forward step.
+
+So they are read, never changed, from the parameters of Bridge's functions on the stack.
 """
 
 import dataclasses

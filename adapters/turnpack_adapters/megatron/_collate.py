@@ -3,19 +3,17 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 import turnpack
-from turnpack.chat.loading import adds_bos, unwrap
-from turnpack.errors import DataError, require_choice, require_count
+from turnpack import Batch, DataError, Example, Origin
 from turnpack.layout import IGNORED, running_positions
-from turnpack.options import Overlong
-from turnpack.tokens.cut import Overflow, chunks, cut, is_plain_text, refuse_large_loss
-from turnpack.values import Batch, Example, Floats, Origin
+from turnpack.options import explain, require_choice, require_count
 from turnpack_adapters.megatron._batch import to_megatron
+from turnpack_adapters.megatron._trainer import setting
 
 _TRAIN_ON: Mapping[str, Literal["assistant", "last", "all"]] = {
     "assistant": "assistant",
@@ -23,7 +21,16 @@ _TRAIN_ON: Mapping[str, Literal["assistant", "last", "all"]] = {
     "full": "all",
 }
 _CHAT_COLUMNS = ("messages", "conversation", "conversations")
+# What a user may set on a tokenizer between two batches. The last two decide whether a text gets a BOS.
+_CHANGEABLE = (
+    "chat_template",
+    "added_tokens_decoder",
+    "special_tokens_map",
+    "add_bos_token",
+    "backend_tokenizer.post_processor",
+)
 _FEW_ROWS = 5  # so many long rows say nothing of the data, even if they come first
+_LARGE_SHARE = 0.2  # of the rows or of their trained tokens, as in `prepare`
 
 
 def text_chat_collate_fn(
@@ -69,7 +76,6 @@ def text_chat_collate_fn(
     limit = sequence_length if max_length is None else max_length
     if limit is not None:
         require_count("max_length", limit, 2)
-    require_choice("overlong", overlong := kwargs.get("overlong"), (None, *get_args(Overlong)))
 
     chat, rows = _chat_format(processor), examples
     if tokenize_impl is not None:
@@ -78,13 +84,13 @@ def text_chat_collate_fn(
         rows = [
             {"input_ids": row.input_ids.tolist(), "assistant_masks": row.assistant_mask.int().tolist()} for row in made
         ]
-    named = {name: kwargs[name] for name in ("history", "ignore") if name in kwargs}
+    named: dict[str, Any] = {name: kwargs[name] for name in ("history", "ignore") if name in kwargs}
+    if (overlong := kwargs.get("overlong")) == "raise":
+        named |= {"max_len": limit, "overlong": overlong}
     kept = _examples_by_row(rows, chat, train_on="assistant" if tokenize_impl else _TRAIN_ON[loss_mode], **named)
     if limit is not None:
-        way: Overlong = overlong or ("turns" if loss_mode == "full" else "chunk")
-        whole, kept = kept, [[part for example in row for part in _fitted(example, limit, way)] for row in kept]
-        if overlong is None:
-            _losses(chat, limit).add(whole, kept)
+        way = overlong or ("turns" if loss_mode == "full" else "chunk")  # a chat that is all trained is no plain text
+        kept = _limit(chat, limit, way).fitted(kept, accepts_loss=overlong is not None)
     if warn_on_all_masked and not all(kept):
         within = f" within max_length={limit}" if limit else ""
         warnings.warn(f"A row has nothing to train{within}, and is left out.", stacklevel=2)
@@ -103,49 +109,67 @@ def text_chat_collate_fn(
 
 
 @dataclass
-class _Losses:
-    """What one `max_length` has cost so far. A micro-batch alone is too small to tell a few long rows from many."""
+class _Limit:
+    """One `max_length`, and what it has cost so far. A micro-batch is too small to tell a few long rows from many."""
 
-    limit: int
-    overflow: Overflow = field(default_factory=Overflow)
+    truncate: "turnpack.Truncate"
     rows: int = 0
     cut: int = 0
     dropped: int = 0
+    trained: int = 0
+    lost: int = 0
 
-    def add(self, whole: Sequence[Sequence[Example]], kept: Sequence[Sequence[Example]]) -> None:
-        """Refuses the limit as `prepare` would on all the rows so far."""
+    def fitted(self, rows: Sequence[Sequence[Example]], accepts_loss: bool) -> list[list[Example]]:
+        """What is kept of each row. A large loss is refused, as `prepare` would refuse it on all the rows so far."""
+        kept = [[part for example in row for part in self._parts(example)] for row in rows]
         lossy = self.cut + self.dropped
-        for before, after in zip(whole, kept, strict=True):
-            own = Overflow.of([max(map(len, before), default=0)], _weights(before), _weights(after))
-            self.overflow += own if own.lost else Overflow(own.trained)
-            self.rows += bool(before)
-            self.cut += bool(own.lost and after)
-            self.dropped += bool(own.lost and not after)
-        if self.cut + self.dropped > max(lossy, _FEW_ROWS):
-            refuse_large_loss(self.overflow, self.limit, rows=self.rows, cut=self.cut, dropped=self.dropped)
+        for before, after in zip(map(_trained, rows), map(_trained, kept), strict=True):
+            self.rows += before > 0
+            self.cut += 0 < after < before
+            self.dropped += before > 0 and not after
+            self.trained += before
+            self.lost += before - after
+        is_large = self.dropped > _LARGE_SHARE * self.rows or self.lost > _LARGE_SHARE * self.trained
+        if is_large and not accepts_loss and self.cut + self.dropped > max(lossy, _FEW_ROWS):
+            text = explain(
+                "{max_length} loses {:.0%} of the trained tokens: of the {:,} rows so far, {:,} are dropped and {:,} "
+                "cut. Raise it. To accept the loss, give {overlong:fix}, which keeps the whole answers that fit.",
+                self.lost / self.trained,
+                self.rows,
+                self.dropped,
+                self.cut,
+                max_length=self.truncate.max_len,
+                overlong="turns",
+            )
+            raise DataError(text, reason="too long")
+        return kept
+
+    def _parts(self, example: Example) -> Sequence[Example]:
+        fitted = self.truncate(example)
+        return [fitted] if isinstance(fitted, Example) else fitted or ()
 
 
 @functools.lru_cache(4)
-def _losses(chat: "turnpack.ChatFormat", limit: int) -> _Losses:
+def _limit(chat: "turnpack.ChatFormat", limit: int, overlong: Any) -> _Limit:
     """`chat` is only there to be part of the key."""
-    return _Losses(limit)
+    return _Limit(turnpack.Truncate(limit, overlong, on_error="skip"))
 
 
-def _weights(examples: Sequence[Example]) -> Floats:
-    return np.concatenate([[], *(example.weights for example in examples)])
+def _trained(examples: Sequence[Example]) -> int:
+    return sum(int(np.count_nonzero(example.weights)) for example in examples)
 
 
 def _chat_format(processor: Any) -> "turnpack.ChatFormat":
     if isinstance(processor, turnpack.ChatFormat):
         return processor
-    return _remembered_format(processor, _changeable_parts(processor))
+    tokenizer = _tokenizer_in(processor)
+    changeable_parts = setting(processor, "chat_template"), *(setting(tokenizer, name) for name in _CHANGEABLE)
+    return _remembered_format(processor, repr(changeable_parts))
 
 
-def _changeable_parts(given: Any) -> str:
-    """What a user may set between two batches: the templates, the added tokens and the roles of special ones."""
-    processor, tokenizer = unwrap(given)
-    templates = getattr(processor, "chat_template", None), tokenizer.chat_template
-    return repr((templates, tokenizer.added_tokens_decoder, tokenizer.special_tokens_map, adds_bos(tokenizer)))
+@functools.lru_cache(4)
+def _tokenizer_in(processor: Any) -> Any:
+    return turnpack.ChatFormat(processor).tokenizer
 
 
 @functools.lru_cache(4)
@@ -174,17 +198,6 @@ def _examples_by_row(rows: Sequence[Any], chat: "turnpack.ChatFormat", **options
             raise DataError(text, reason="bad weight", origin=example.origin)
         by_row[example.origin.row].append(example)
     return by_row
-
-
-def _fitted(example: Example, limit: int, overlong: Overlong) -> list[Example]:
-    if overlong == "chunk" and is_plain_text(example):
-        return chunks(example, limit)
-    try:
-        return [cut(example, limit, "turns" if overlong == "chunk" else overlong)]
-    except DataError:
-        if overlong == "raise":
-            raise
-        return []
 
 
 def _padded(rows: Sequence[Sequence[Example]], pad_id: int, width: int) -> dict[str, Any]:

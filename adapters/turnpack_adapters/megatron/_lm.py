@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from turnpack import Batches, Corpus, alignment
-from turnpack.signatures import called_with
+from turnpack.options import called_with
 from turnpack_adapters._extras import needs
 from turnpack_adapters.megatron._batch import to_megatron
 from turnpack_adapters.megatron._checkpoints import Checkpoints

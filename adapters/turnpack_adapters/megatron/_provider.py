@@ -12,13 +12,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import turnpack
-from turnpack import Batches, Corpus, Recipe
-from turnpack.errors import EMPTY_ANSWER, DataError
+from turnpack import Batches, Corpus, DataError, Recipe
 from turnpack.layout import require_supervised
-from turnpack.notes import ignored_names
-from turnpack.options import BatchOptions, Packing, SplitCall
-from turnpack.recipe.recipe import held_out_of, split_options
-from turnpack.recipe.references import is_recipe, loaded
+from turnpack.options import BatchOptions, Packing, ignored_names
 
 NAMES = ("train", "validation", "test")
 _EARLIER_OPTIONS: dict[str, Any] = {"history": "keep_reasoning", "overlong": "turns"}
@@ -55,7 +51,7 @@ class ProviderOptions:
     model: str | None = None
     validation: Any = 0.0
     test: Any = 0.0
-    by: str | None = SplitCall.by
+    by: str | None = None
     ignore: Any = None
     seed: int = BatchOptions.seed
     align: int | None = None
@@ -142,7 +138,7 @@ def balanced_run(
 
 def has_validation(provider: ProviderOptions) -> bool:
     recipe = as_recipe(provider.data)
-    return "validation" in held_out_of(recipe) if recipe else provider.validation not in (None, 0)
+    return "validation" in _held_out(recipe) if recipe else provider.validation not in (None, 0)
 
 
 def earlier_defaults(provider: ProviderOptions, corpus: Corpus, tokenizer: Any) -> list[str]:
@@ -155,12 +151,12 @@ def earlier_defaults(provider: ProviderOptions, corpus: Corpus, tokenizer: Any) 
             lacking.append('by="row"' + " (to split)" * (corpus is provider.data))
         calls = [] if isinstance(provider.data, Corpus) else [_options(provider, "train", provider.data, tokenizer)]
     else:
-        if held_out_of(recipe) and split_options(recipe).get("by") is None:
+        if _held_out(recipe) and recipe.splitting["by"] is None:
             lacking.append('by="row" (in the recipe\'s `split`)')
-        calls = [{"data": None, "chat": recipe.chat, **loaded(source)} for source in recipe.sources.values()]
+        calls = list(map(recipe.loaded_source, recipe.sources))
     if not all(map(_has_earlier_examples, calls)):
         lacking.append(f"{_EARLIER_OPTIONS} (in {'each source of the recipe' if recipe else 'prepare_options'})")
-    if EMPTY_ANSWER in corpus.report.dropped:
+    if "empty answer" in corpus.report.dropped:
         lacking.append("a corpus that the earlier release has prepared and saved (it kept rows with an empty answer)")
     return lacking
 
@@ -190,11 +186,15 @@ def _of_data(provider: ProviderOptions, counts: Sequence[int | None], tokenizer:
 
 
 def _of_recipe(recipe: turnpack.Recipe, counts: Sequence[int | None]) -> list[Corpus | None]:
-    parts, filled = recipe.build(), ("train", *held_out_of(recipe))
+    parts, filled = recipe.build(), ("train", *_held_out(recipe))
     return [
         _filled(part, name, sum(map(len, parts))) if count != 0 and name in filled else None
         for name, part, count in zip(NAMES, parts, counts, strict=True)
     ]
+
+
+def _held_out(recipe: Recipe) -> list[str]:
+    return [name for name in NAMES[1:] if recipe.splitting.get(name)]
 
 
 def _filled(part: Corpus, name: str, total: int) -> Corpus:
@@ -242,7 +242,7 @@ def _chat_format(provider: ProviderOptions, tokenizer: Any) -> turnpack.ChatForm
 
 def as_recipe(data: Any) -> Recipe | None:
     """The Recipe that `data` is or names, if it does."""
-    return data if isinstance(data, Recipe) else Recipe.from_file(data) if is_recipe(data) else None
+    return data if isinstance(data, Recipe) else Recipe.from_file(data) if Recipe.is_recipe_file(data) else None
 
 
 def _shared_settings(recipe: Recipe, provider: ProviderOptions) -> dict[str, Any]:

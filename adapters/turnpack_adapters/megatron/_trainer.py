@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from turnpack import Corpus
-from turnpack.layout import without_extras
-from turnpack.values import Batch, Floats
+from turnpack import Batch, Corpus
+from turnpack.layout import Floats, without_extras
 
 _SAMPLE = 256  # examples whose single weights are looked at
 _SMALL_SCALES = range(1, 1001)

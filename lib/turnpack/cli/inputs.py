@@ -77,10 +77,8 @@ def take_input(options: dict[str, Any], own: Collection[str]) -> "Rows | Prepare
 
     `own` names the flags that the command takes with any of them.
     """
-    from turnpack.recipe.references import is_recipe
-
     data = options["data"]
-    if any(map(is_recipe, data)):
+    if any(map(turnpack.Recipe.is_recipe_file, data)):
         if len(data) > 1:
             raise click.UsageError("A recipe names its own data. Give one recipe, and nothing else.")
         _refuse_flags([*own, "trust_remote_code"], f"{data[0]} is a recipe. Set {{name}} there, instead of {{flag}}.")
@@ -121,10 +119,9 @@ def take_rows(options: dict[str, Any]) -> Rows:
     from turnpack.formats.makers import Reshape
     from turnpack.read.names import refuse_held_out
     from turnpack.read.open_rows import open_rows
-    from turnpack.recipe.references import is_recipe
 
     given = options.pop("data")
-    if any(map(is_recipe, given)):
+    if any(map(turnpack.Recipe.is_recipe_file, given)):
         raise click.UsageError("That is a recipe. `turnpack build` prepares it.")
     if len(given) == 1:
         _refuse_several_prepared(given[0])

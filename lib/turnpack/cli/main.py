@@ -268,9 +268,7 @@ def prepare(address: str | None, as_json: bool, **options: Any) -> None:
 @json_option
 def export(seq_len: int, out: Path, pad_seq_to_mult: int, as_json: bool, **options: Any) -> None:
     """Write Megatron-Bridge's packed Parquet. DATA may be a prepared folder."""
-    from turnpack.recipe.references import is_recipe
-
-    for path in filter(is_recipe, options["data"]):
+    for path in filter(turnpack.Recipe.is_recipe_file, options["data"]):
         if open_recipe(path, options["trust_remote_code"]).batching.get("share_prefixes"):
             raise ValueError(
                 "The recipe sets share_prefixes, but packed Parquet has no place for trees, and Megatron has no mask "

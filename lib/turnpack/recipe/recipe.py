@@ -13,7 +13,7 @@ from turnpack.options import SplitCall
 from turnpack.read.names import is_url
 from turnpack.recipe.document import read_document
 from turnpack.recipe.references import loaded, source_folder
-from turnpack.recipe.sections import Arguments, Sections, as_key, read_sections
+from turnpack.recipe.sections import Arguments, Sections, as_key, keys_of, read_sections
 
 if TYPE_CHECKING:
     from turnpack import Batches, ChatFormat, Corpus, Decontaminate
@@ -40,10 +40,27 @@ class Recipe:
         """
         return Recipe(os.fspath(path), read_sections(read_document(path), trust_remote_code))
 
+    @staticmethod
+    def is_recipe_file(path: object) -> bool:
+        """Whether a path names a recipe and not data, which its ending tells."""
+        return isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith((".yaml", ".yml"))
+
     @property
     def sources(self) -> Mapping[str, Mapping[str, Any]]:
-        """The arguments of `prepare` for each source, by its name."""
+        """The arguments of `prepare` for each source, by its name. The user's functions are only named."""
         return self._sections.sources
+
+    def loaded_source(self, name: str) -> dict[str, Any]:
+        """`sources[name]` as `prepare` takes it, with the model and the user's maker and steps loaded."""
+        chat = self.chat
+        with self._in(f"sources.{name}"):
+            return {"data": None, "chat": chat, **loaded(self.sources[name])}
+
+    @property
+    def splitting(self) -> Mapping[str, Any]:
+        """All the arguments of `split`, or none if the file holds nothing out."""
+        defaults = {name: getattr(SplitCall, name) for name in keys_of("split")}
+        return {} if self._sections.split is None else {**defaults, **self._sections.split}
 
     @property
     def out(self) -> str | None:
@@ -168,11 +185,10 @@ class Recipe:
         return part
 
     def _prepared(self, name: str, searches: Sequence["Decontaminate"]) -> "Corpus":
-        chat = self.chat
+        arguments = self.loaded_source(name)
+        steps = [*arguments.pop("steps", ()), *searches]
         with self._in(f"sources.{name}"):
-            arguments = loaded(self.sources[name])
-            steps = [*arguments.pop("steps", ()), *searches]
-            return turnpack.prepare(arguments.pop("data", None), chat, steps=steps, **arguments)
+            return turnpack.prepare(**arguments, steps=steps)
 
     @contextlib.contextmanager
     def _in(self, section: str) -> Iterator[None]:
@@ -227,18 +243,6 @@ def as_built(path: str, trust_remote_code: bool, scratch: str) -> tuple[Recipe, 
         remarks.append("An earlier release built this, so its defaults apply: `packing: offline` and `by: row`.")
     looking = dataclasses.replace(sections, out=None, frozen=True, sources=sources, split=split, batches=batches)
     return Recipe(path, looking), remarks
-
-
-def split_options(recipe: Recipe) -> Mapping[str, Any]:
-    """The arguments of `split` that the file gives, for the library's own use."""
-    return recipe._sections.split or {}
-
-
-def held_out_of(recipe: Recipe) -> list[str]:
-    """The parts beside `train` that the recipe gives a share, for the library's own use."""
-    if (given := recipe._sections.split) is None:
-        return []
-    return [name for name in ("validation", "test") if given.get(name, getattr(SplitCall, name))]
 
 
 def _folder_of(source: Arguments) -> "CorpusFolder | None":

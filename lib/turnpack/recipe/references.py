@@ -21,10 +21,6 @@ from turnpack.read.names import exists, is_hub_name, is_url
 from turnpack.recipe.document import Node, value_of
 
 
-def is_recipe(path: object) -> bool:
-    return isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith((".yaml", ".yml"))
-
-
 def new_path(node: Node, folder: str) -> str:
     """A place that need not exist yet."""
     text = value_of(node, str)

@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from turnpack.layout import dense_offsets, example_slots, find_branches, has_trees
-from turnpack.values import Batch, Ints
+from turnpack import Batch
+from turnpack.layout import Ints, dense_offsets, example_slots, find_branches, has_trees
 from turnpack_adapters._tensors import Device, tensor
 from turnpack_adapters.hf._for_model import kernels
 from turnpack_adapters.hf._for_model.deferred import Deferred, must_stay_in_graph, not_compiled

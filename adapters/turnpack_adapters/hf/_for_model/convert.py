@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from turnpack import Batch
 from turnpack.layout import Feature, example_lengths, has_trees, joined_keys, require_honoured, unshifted_labels
-from turnpack.values import Batch
 from turnpack_adapters._tensors import Device, as_batch, tensor
 from turnpack_adapters.hf._for_model.hooks import JOINED, REQUEST, RefusingDivisor, add_hooks, find_head
 from turnpack_adapters.hf._for_model.layouts import UNPACKED

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from turnpack.values import Ints
+from turnpack.layout import Ints
 
 # There is no public name for these, and no public function that gives the log-sum-exp on a CPU.
 _FORWARD, _BACKWARD = (f"_scaled_dot_product_flash_attention_for_cpu{ending}" for ending in ("", "_backward"))

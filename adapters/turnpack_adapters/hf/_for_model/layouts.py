@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from turnpack import Batch
 from turnpack.layout import (
+    Ints,
     dense_offsets,
     example_lengths,
     example_slots,
@@ -18,7 +20,6 @@ from turnpack.layout import (
     processor_arrays,
     sequence_indices,
 )
-from turnpack.values import Batch, Ints
 from turnpack_adapters._tensors import Device, tensor, tensors
 from turnpack_adapters.hf._for_model.attention import Masking
 

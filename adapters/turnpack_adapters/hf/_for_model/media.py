@@ -19,8 +19,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from turnpack import Batch, collate
-from turnpack.layout import MEDIA_SIZES, has_trees, joined_keys, per_token_keys, stack_media, take_rows
-from turnpack.values import Ints
+from turnpack.layout import MEDIA_SIZES, Ints, has_trees, joined_keys, per_token_keys, stack_media, take_rows
 from turnpack_adapters.hf._for_model.attention import sequence_ends
 from turnpack_adapters.hf._for_model.layouts import SLOT_KEYS, roots_only
 from turnpack_adapters.hf._for_model.probe import Probe, SwapTrial

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from turnpack.errors import require_choice
-from turnpack.layout import IGNORED, example_lengths, example_slots, owner_ids, require_honoured, unshifted_labels
-from turnpack.values import Batch, Ints
+from turnpack import Batch
+from turnpack.layout import IGNORED, Ints, example_lengths, example_slots, owner_ids, require_honoured, unshifted_labels
+from turnpack.options import require_choice
 from turnpack_adapters._tensors import as_batch, tensor
 from turnpack_adapters.hf._for_model.convert import exact_inputs
 from turnpack_adapters.hf._for_model.head import STATS, WITH_GRADIENT

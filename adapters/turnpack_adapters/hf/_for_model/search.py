@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from turnpack.layout import example_lengths, owner_ids
-from turnpack.values import Batch, Ints
+from turnpack import Batch
+from turnpack.layout import Ints, example_lengths, owner_ids
 from turnpack_adapters.hf._for_model.attention import MaskForm, Masking, Reach
 from turnpack_adapters.hf._for_model.layouts import FLASH_ATTENTION_KEYS, UNPACKED, Layout
 from turnpack_adapters.hf._for_model.probe import MOVED, SHORT_WIDTH, Probe, SwapTrial

@@ -10,8 +10,7 @@ import torch
 
 import turnpack
 from turnpack import Example
-from turnpack.layout import dense_offsets, owner_ids
-from turnpack.values import Ints
+from turnpack.layout import Ints, dense_offsets, owner_ids
 from turnpack_adapters._tensors import tensor
 from turnpack_adapters.hf._with_packing.steps import MicroBatch
 

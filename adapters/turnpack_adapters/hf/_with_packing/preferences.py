@@ -25,8 +25,7 @@ from packaging.version import Version
 
 import turnpack
 from turnpack import Batch, Example
-from turnpack.layout import extra_keys, require_honoured
-from turnpack.values import Floats, Ints
+from turnpack.layout import Floats, Ints, extra_keys, require_honoured
 from turnpack_adapters.hf._for_model.scores import rewards
 from turnpack_adapters.hf._with_packing.answers import (
     Answer,

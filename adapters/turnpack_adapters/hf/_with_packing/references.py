@@ -12,8 +12,7 @@ import torch
 
 import turnpack
 from turnpack import Batch
-from turnpack.layout import joined_keys, unshifted_labels
-from turnpack.values import Floats
+from turnpack.layout import Floats, joined_keys, unshifted_labels
 from turnpack_adapters._tensors import tensor
 from turnpack_adapters.hf._for_model import exact_inputs, score_labels
 from turnpack_adapters.hf._for_model.scores import score

@@ -11,13 +11,13 @@ import turnpack
 from turnpack import Batch
 from turnpack.layout import (
     IGNORED,
+    Floats,
     example_lengths,
     extra_keys,
     require_honoured,
     require_supervised,
     unshifted_labels,
 )
-from turnpack.values import Floats
 from turnpack_adapters._tensors import tensor
 from turnpack_adapters.hf._for_model import base_model, exact_inputs, score_labels
 from turnpack_adapters.hf._with_packing.steps import Convert, MicroBatch

@@ -14,10 +14,8 @@ from accelerate.utils import gather_object
 
 import turnpack
 from turnpack import Batch, Example, Origin
-from turnpack.errors import require_choice, require_count
 from turnpack.layout import IGNORED, owner_ids
-from turnpack.notes import ignored_names
-from turnpack.options import DENSE_COST, require_dense_cost
+from turnpack.options import BatchOptions, ignored_names, require_choice, require_count
 from turnpack_adapters._tensors import tensors
 from turnpack_adapters.hf._for_model import base_model, exact_inputs
 from turnpack_adapters.hf._with_packing.checkpoints import (
@@ -297,10 +295,10 @@ def overridden(holder: Any, **values: Any) -> Iterator[None]:
 def _checked_layout(seq_len: Any, dense_cost: Any, share_prefixes: Any) -> dict[str, Any]:
     if seq_len is None:
         raise TypeError("with_packing needs seq_len, the width of a row, unless train_dataset is a Batches.")
-    require_count("seq_len", seq_len)
-    dense_cost = DENSE_COST if dense_cost is None else dense_cost
-    require_dense_cost(dense_cost)
-    return {"seq_len": seq_len, "dense_cost": dense_cost, "share_prefixes": share_prefixes or False}
+    dense_cost = BatchOptions.dense_cost if dense_cost is None else dense_cost
+    layout = {"seq_len": seq_len, "dense_cost": dense_cost, "share_prefixes": share_prefixes or False}
+    BatchOptions(global_batch_size=1, **layout)  # which checks them
+    return layout
 
 
 def _require_agreement(run: "turnpack.Batches", layout: Mapping[str, Any], arguments: Any) -> None:
