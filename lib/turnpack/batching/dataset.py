@@ -12,7 +12,7 @@ import numpy as np
 
 from turnpack.batching.collate import Geometry, lay_out
 from turnpack.batching.packs import misfit
-from turnpack.batching.prefixes import slots, tree_size
+from turnpack.batching.prefixes import slots_together
 from turnpack.batching.processes import Prefetched
 from turnpack.batching.steps import (
     STATE_VERSION,
@@ -362,10 +362,7 @@ def _taken_apart(elements: Iterable[tuple[int, Examples]], options: BatchOptions
         )
         raise DataError(text, reason="too long", origin=examples[0].origin)
     if options.packing == "none" and len(examples) > 1:
-        if options.share_prefixes:
-            size = tree_size(examples, options.align).slots
-        else:
-            size = sum(slots(len(example), options.align) for example in examples)
+        size = slots_together(examples, options.align, options.share_prefixes)
         if size > options.seq_len:
             raise DataError(
                 explain(

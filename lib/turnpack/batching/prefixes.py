@@ -94,6 +94,13 @@ def tree_size(examples: Sequence[Example | ExampleArrays], align: int) -> TreeSi
     return TreeSize(size, attention)
 
 
+def slots_together(examples: Sequence[Example | ExampleArrays], align: int, share_prefixes: bool) -> int:
+    """The slots that these examples take in one row."""
+    if share_prefixes:
+        return tree_size(examples, align).slots
+    return sum([slots(len(example.tokens), align) for example in examples])
+
+
 def _joined(subtrees: list[list[Branch]], fork: int) -> list[Branch]:
     """One tree of subtrees that have `fork` slots in common. Each begins with its earliest example."""
     tree, *others = sorted(subtrees)

@@ -22,7 +22,7 @@ import xxhash
 from turnpack.batching.collate import Geometry, lay_out
 from turnpack.batching.dataset import spec_of
 from turnpack.batching.packs import misfit
-from turnpack.batching.prefixes import LEAST_OVERLAP, overlap, shared_slots, slots, stem_of, tree_size
+from turnpack.batching.prefixes import LEAST_OVERLAP, overlap, shared_slots, slots_together, stem_of
 from turnpack.batching.table import checked_element, group_places
 from turnpack.errors import DataError
 from turnpack.fields import Extra, Fields, fields_of, merged
@@ -205,11 +205,8 @@ class _Reader(Iterator[_Unit]):
         """An example that is refused stays where it is, so that the next call does not pass over it."""
         options, examples = self._options, self._next_group()
         self._admit(examples)
-        stem = _NO_TOKENS
-        if options.share_prefixes:
-            size, stem = tree_size(examples, options.align).slots, stem_of(examples)
-        else:
-            size = sum([slots(len(example.tokens), options.align) for example in examples])
+        size = slots_together(examples, options.align, options.share_prefixes)
+        stem = stem_of(examples) if options.share_prefixes else _NO_TOKENS
         if size > options.seq_len or len(examples) > (options.max_segments or len(examples)):
             raise DataError(
                 f"A group of {len(examples)} examples takes {size} slots and stays in one row, but seq_len="

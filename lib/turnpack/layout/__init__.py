@@ -12,7 +12,15 @@ media, `rows.py` the cuts along rows, and `refusals.py` the checks of what a tra
 """
 
 from turnpack.fields import EXTRA_MARK, MEDIA_SIZES
-from turnpack.layout.examples import IGNORED, example_lengths, example_slots, owner_ids, unshifted_labels
+from turnpack.layout.examples import (
+    IGNORED,
+    example_lengths,
+    example_numbers,
+    example_slots,
+    last_slots,
+    owner_ids,
+    unshifted_labels,
+)
 from turnpack.layout.media import (
     extra_keys,
     joined_keys,
@@ -40,12 +48,14 @@ __all__ = [
     "as_trees",
     "dense_offsets",
     "example_lengths",
+    "example_numbers",
     "example_slots",
     "extra_keys",
     "find_branches",
     "gapped_offsets",
     "has_trees",
     "joined_keys",
+    "last_slots",
     "owner_ids",
     "pad_media",
     "per_token_keys",

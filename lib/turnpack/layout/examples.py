@@ -25,11 +25,30 @@ def example_slots(batch: Batch) -> Ints:
     return slots[filled[slots]]
 
 
-def example_lengths(batch: Batch) -> Ints:
-    """The tokens of each example of any Batch, with those that it shares, in the order of the examples' last slots."""
+def last_slots(batch: Batch) -> Ints:
+    """The last slot of each example of any Batch, which it never shares, counted as in `example_slots`."""
     owners = owner_ids(batch)
     lasts = dense_offsets(owners).physical[1:] - 1
-    return batch["position_ids"].ravel()[lasts[owners.ravel()[lasts] > 0]] + 1
+    return lasts[owners.ravel()[lasts] > 0]
+
+
+def example_lengths(batch: Batch) -> Ints:
+    """The tokens of each example of any Batch, with those that it shares, in the order of `last_slots`."""
+    return batch["position_ids"].ravel()[last_slots(batch)] + 1
+
+
+def example_numbers(batch: Batch) -> Ints:
+    """In the order of `last_slots`, each example's place among the batch's `origins`. Only trees reorder them.
+
+    >>> from turnpack import Example, batches
+    >>> examples = [Example([first] * 40 + [7], [0] * 40 + [1]) for first in (5, 6, 5)]
+    >>> run = batches(examples, seq_len=41, global_batch_size=3, packing="in_batch", shuffle=False, share_prefixes=True)
+    >>> example_numbers(run[0]).tolist()
+    [0, 2, 1]
+    """
+    owners = owner_ids(batch)
+    counts = owners.max(axis=1, keepdims=True)
+    return (owners - 1 + counts.cumsum(axis=0) - counts).ravel()[last_slots(batch)]
 
 
 def unshifted_labels(batch: Batch) -> Ints:

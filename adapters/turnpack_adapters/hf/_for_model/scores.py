@@ -8,7 +8,15 @@ import numpy as np
 import torch
 
 from turnpack import Batch
-from turnpack.layout import IGNORED, Ints, example_lengths, example_slots, owner_ids, require_honoured, unshifted_labels
+from turnpack.layout import (
+    IGNORED,
+    Ints,
+    example_lengths,
+    example_numbers,
+    example_slots,
+    require_honoured,
+    unshifted_labels,
+)
 from turnpack.options import require_choice
 from turnpack_adapters._tensors import as_batch, tensor
 from turnpack_adapters.hf._for_model.convert import exact_inputs
@@ -123,16 +131,7 @@ def rewards(model: torch.nn.Module, batch: Mapping[str, Any]) -> torch.Tensor:
     targets.flat[slots] = 0
     rows, _ = call_for_rows(model, inputs, Request(None, tensor(targets, runner.device)))
     # Every layout keeps the examples in the order of their slots, which in a tree is not that of their numbers.
-    owners = owner_ids(batch)
-    numbers = _example_numbers(owners)
-    in_slot_order = numbers[np.diff(numbers, append=-1) != 0]
-    return rows[tensor(of_example[in_slot_order.argsort()], rows.device, np.int64)]
-
-
-def _example_numbers(owners: Ints) -> Ints:
-    """For each slot that is not padding, the number from 0 of its example in the whole batch."""
-    counts = owners.max(axis=1, keepdims=True)
-    return (owners - 1 + counts.cumsum(axis=0) - counts)[owners > 0]
+    return rows[tensor(of_example[example_numbers(batch).argsort()], rows.device, np.int64)]
 
 
 def _pooled_slots(batch: Batch, pad_id: int | None) -> Ints:

@@ -10,7 +10,7 @@ import torch
 
 import turnpack
 from turnpack import Example
-from turnpack.layout import Ints, dense_offsets, owner_ids
+from turnpack.layout import Ints, example_numbers, last_slots
 from turnpack_adapters._tensors import tensor
 from turnpack_adapters.hf._with_packing.steps import MicroBatch
 
@@ -45,13 +45,10 @@ def answers_in(micro_batch: MicroBatch, per_token: bool, extras: Sequence[str] =
             its last example, which is the whole conversation.
         extras: The extras that become its `numbers`.
     """
-    batch, owners = micro_batch.batch, owner_ids(micro_batch.batch)
-    lasts = dense_offsets(owners).physical[1:] - 1
-    lasts = lasts[owners.ravel()[lasts] > 0]  # an example's last slot is never shared
+    batch, lasts = micro_batch.batch, last_slots(micro_batch.batch)
     groups, preferred, positions = (batch[name].ravel()[lasts] for name in ("group_ids", "preferred", "position_ids"))
     borders = np.append(0, np.cumsum(batch["loss_weights"].ravel() != 0)[lasts])
-    rows, counts = lasts // owners.shape[1], owners.max(axis=1)
-    ranks = (counts.cumsum() - counts)[rows] + owners.ravel()[lasts] - 1  # trees reorder the examples of a row
+    rows, ranks = lasts // batch["tokens"].shape[1], example_numbers(batch)
     indices = [micro_batch.indices[rank] for rank in ranks]
 
     members: dict[tuple[int, int], list[int]] = {}
