@@ -1,6 +1,7 @@
 """The lengths of some data, what a choice of `seq_len` and packing makes of them, and their tables for a terminal."""
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from turnpack.batching.dataset import Batches, batches
+from turnpack.batching.packs import plan_packs
+from turnpack.batching.prefixes import tree_size
 from turnpack.cli.inputs import Prepared, Rows
 from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.errors import DataError, explain
@@ -43,7 +46,9 @@ def gathered(given: Rows | Prepared | Recipe, settings: Mapping[str, Any], world
             corpus = given.prepare(out=folder, overlong="turns")
         else:
             corpus = given.corpus if isinstance(given, Prepared) else given.build().train
-        longest = int(_sizes(corpus).max())
+        shares = settings.get("share_prefixes", False)
+        sizes = _sizes(corpus, shares)
+        longest = int(sizes.max())
         settings = {"seq_len": 2 ** math.ceil(math.log2(longest)), **settings}
         seq_len, size = settings["seq_len"], settings["global_batch_size"]
         # A loss is what the figures are about, so a large one is shown, where `prepare` would refuse it by default.
@@ -51,14 +56,15 @@ def gathered(given: Rows | Prepared | Recipe, settings: Mapping[str, Any], world
         others = sorted({max(seq_len * 2**step // 4, 2) for step in range(5)})
         if not isinstance(given, Rows):  # what was cut in preparing cannot be had back at a greater length
             others = [length for length in others if length < longest and isinstance(given, Prepared)]
-        losses = {length: _loss(corpus, length, overlong) for length in others}
+        losses = {length: _loss(corpus, sizes, length, overlong) for length in others}
         figures = {"seq_len": seq_len, "histogram": _histogram(corpus.lengths), "losses": list(losses.values())}
 
         if isinstance(given, Rows) and longest > seq_len:
             if overlong != "raise" and losses[seq_len]["dropped"] == len(corpus):
                 raise _nothing_fits(corpus, seq_len)
             corpus = given.prepare(out=folder, max_len=seq_len, overlong=overlong)
-        fitting = _fitting(corpus, seq_len)
+            sizes = _sizes(corpus, shares)
+        fitting = _fitting(corpus, sizes <= seq_len, seq_len)
         figures |= {
             "global_batch_size": size,
             "micro_batch_size": settings.get("micro_batch_size") or size,
@@ -71,19 +77,25 @@ def gathered(given: Rows | Prepared | Recipe, settings: Mapping[str, Any], world
         yield Stats(corpus, corpus.report.as_dict() | figures)
 
 
-def _sizes(corpus: Corpus) -> Ints:
-    """The tokens that must fit in a row for each example to be kept: its own, or those of its preference group."""
+def _sizes(corpus: Corpus, shares: bool) -> Ints:
+    """The slots that must fit in a row for each example to be kept: its own, or those of its preference group."""
     places = selection_of(corpus).group_places
     if places is None:
         return corpus.lengths
-    return np.add.reduceat(corpus.lengths, np.flatnonzero(places == 0), dtype=np.int64)[np.cumsum(places == 0) - 1]
+    borders = [*np.flatnonzero(places == 0).tolist(), len(corpus)]
+    sizes = [_slots(corpus, list(range(*group)), shares) for group in itertools.pairwise(borders)]
+    return np.repeat(sizes, np.diff(borders))
 
 
-def _fitting(corpus: Corpus, seq_len: int) -> Corpus:
-    fits = _sizes(corpus) <= seq_len
+def _slots(corpus: Corpus, row: list[int], shares: bool) -> int:
+    """Only shared prefixes need the tokens to be read."""
+    return tree_size(selection_of(corpus).read(row), 1).slots if shares else int(corpus.lengths[row].sum())
+
+
+def _fitting(corpus: Corpus, fits: Any, seq_len: int) -> Corpus:
     if not fits.any():
         raise _nothing_fits(corpus, seq_len)
-    return corpus if fits.all() else Corpus(selection_of(corpus).select(np.flatnonzero(fits)))
+    return corpus if fits.all() else corpus[fits]
 
 
 def _nothing_fits(corpus: Corpus, seq_len: int) -> DataError:
@@ -98,9 +110,9 @@ def _histogram(lengths: Ints) -> list[dict[str, int]]:
     return [{"from": low, "to": high - 1, "examples": count} for (low, high), count in bars]
 
 
-def _loss(corpus: Corpus, max_len: int, overlong: Overlong) -> dict[str, Any]:
+def _loss(corpus: Corpus, sizes: Ints, max_len: int, overlong: Overlong) -> dict[str, Any]:
     shortened = dropped = lost = 0
-    too_long = np.flatnonzero(_sizes(corpus) > max_len).tolist()
+    too_long = np.flatnonzero(sizes > max_len).tolist()
     for index in progress(too_long, f"cutting at {max_len:,}", unit="examples"):
         example = corpus[index]
         if overlong == "chunk" and is_plain_text(example):
@@ -125,14 +137,14 @@ _PACKINGS = {  # and the settings that each of them takes, beside the sizes
 
 
 def _packing(corpus: Corpus, mode: Any, settings: Mapping[str, Any], world_size: int) -> dict[str, Any]:
-    """Fill is tokens over slots, the last step's empty rows aside. In-batch fill is that of one rank and order."""
-    names = ("seq_len", "global_batch_size", "seed", "align", "dense_cost", *_PACKINGS[mode])
+    """Fill is the share of slots that hold a token, empty rows aside. In-batch fill is that of one rank and order."""
+    names = ("seq_len", "global_batch_size", "seed", "align", "dense_cost", "share_prefixes", *_PACKINGS[mode])
     run = batches(corpus, packing=mode, **{name: settings[name] for name in names if name in settings})
     tokens, slots = corpus.report.tokens, run.samples_per_epoch * settings["seq_len"]
-    if mode == "in_batch":
+    if (shares := run.options.share_prefixes) or mode == "in_batch":
         steps = _spread(range(len(run)), _WINDOWS * _SAMPLES_A_WINDOW // settings["global_batch_size"])
-        filled = [[int(corpus.lengths[row].sum()) for row in run.indices(step) if row] for step in steps]
-        tokens, slots = sum(map(sum, filled)), sum(max(rows) * len(rows) for rows in filled)
+        filled = [[_slots(corpus, row, shares) for row in run.indices(step) if row] for step in steps]
+        tokens, slots = sum(map(sum, filled)), sum((run.options.width or max(rows)) * len(rows) for rows in filled)
     ratio = None if mode == "none" else run.straggler_ratio(world_size)  # padded rows all cost the same
     return {"fill": tokens / slots, "steps_per_epoch": run.steps_per_epoch, "straggler_ratio": ratio}
 
@@ -153,9 +165,10 @@ def _run(corpus: Corpus, run: Batches) -> list[dict[str, Any]]:
 
 
 def _prefix_savings(corpus: Corpus, seq_len: int) -> dict[str, int]:
-    """The packs of an epoch, without shared prefixes and with them."""
-    runs = (batches(corpus, seq_len=seq_len, global_batch_size=1, share_prefixes=share) for share in (False, True))
-    return dict(zip(("rows", "shared_rows"), map(len, runs), strict=True))
+    """The packs of an epoch, without shared prefixes and with them. A group that fits only with them counts parted."""
+    run = functools.partial(batches, corpus, seq_len=seq_len, global_batch_size=1)
+    unshared = run() if _sizes(corpus, False).max() <= seq_len else plan_packs(corpus.lengths, seq_len)
+    return {"rows": len(unshared), "shared_rows": len(run(share_prefixes=True))}
 
 
 def _spread(steps: range, most: int) -> range:

@@ -209,7 +209,8 @@ def stats(world_size: int | None, as_json: bool, html: Path | None, **options: A
     """Account for every row, and compare lengths and packings."""
     name = without_secrets(" ".join(options["data"])) or str(options["maker"])
     flags = {key: value for key in _BATCHING if (value := options.pop(key)) is not None}
-    given = take_input(options, (*_BATCHING, "world_size", "as_json", "html"))
+    flags |= {"share_prefixes": True} if options["share_prefixes"] else {}  # an option of `prepare` too
+    given = take_input(options, (*_BATCHING, "share_prefixes", "world_size", "as_json", "html"))
     settings = {"global_batch_size": 32, **({} if isinstance(given, Rows | Prepared) else given.batching), **flags}
     size = settings["global_batch_size"]
     if isinstance(given, Rows) and "seq_len" not in settings:
