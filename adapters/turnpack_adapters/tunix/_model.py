@@ -60,11 +60,16 @@ def require_exact(model: Any, like: Batch, place: Callable[[Batch], Arrays]) -> 
         packed = answer_logits(filler, np.append(context, answer))
     effect = np.linalg.norm(answer_logits(np.append(other_context, answer)) - alone)
     if not np.linalg.norm(packed - alone) <= _TOLERANCE * effect:
-        way_out = "without share_prefixes" if has_trees(like) else "with packing='none'"
+        if has_trees(like):
+            way_out = "make the batches without share_prefixes"
+        elif "group_ids" in like:
+            way_out = "use Tunix's own DPOTrainer, as a pair shares a row under any packing"
+        else:
+            way_out = "make the batches with packing='none'"
         raise ValueError(
             f"{type(model).__name__} gives an example other logits at the end of a row of {width} slots than alone. "
             "Its attention may pass over the mask, as flash attention does, or count a sliding window in slots and "
-            f"not in positions. Make the batches {way_out} or no wider than the window, or turn flash attention off."
+            f"not in positions. Turn flash attention off, or keep seq_len within the window. Or else {way_out}."
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -42,20 +43,20 @@ def with_packing(trainer: Trainer) -> Trainer:
 
 @dataclass(frozen=True)
 class _Evaluation:
-    """Evaluation data as Tunix wants it: it iterates anew each time."""
+    """Evaluation data as Tunix wants it: it iterates anew each time.
+
+    Tunix takes the plain mean over the micro-batches, so the divisor depends on all of them. They are kept on the host.
+    """
 
     trainer: "_Packed"
     batches: Batches
 
     @functools.cached_property
-    def _divisor(self) -> float:
-        return self.trainer._divisor([self.trainer._count(piece) for piece in self._pieces()])
-
-    def _pieces(self) -> Iterator[Batch]:
-        return (piece for batch in self.batches for piece in self.trainer._pieces(batch) if self.trainer._count(piece))
+    def _pieces(self) -> list[Batch]:
+        return [piece for batch in self.batches for piece in self.trainer._pieces(batch) if self.trainer._count(piece)]
 
     def __iter__(self) -> Iterator[Arrays]:
-        return (self.trainer._inputs(piece, self._divisor) for piece in self._pieces())
+        return self.trainer._of_one_mean(self._pieces)
 
 
 class _Packed(PeftTrainer):
@@ -80,6 +81,8 @@ class _Packed(PeftTrainer):
         for batches in (train_ds,) if eval_ds is None else (train_ds, eval_ds):
             if not isinstance(batches, Batches) or not is_whole_run(batches):
                 raise TypeError("train takes what turnpack.batches gives without rank and world_size, on every host.")
+        if eval_ds is not None and len(eval_ds) == sys.maxsize:
+            raise ValueError("eval_ds is endless, so it cannot be evaluated. Make it with epochs=1.")
         self._use_own_loss()
         done = 0 if self.is_managed_externally else self.train_steps
         if done and self._states.get(done) is None:
@@ -120,9 +123,12 @@ class _Packed(PeftTrainer):
             # Tunix takes a micro-batch before it sees that the run is over, so the state before this one is kept.
             step = self.train_steps
             self._states = {step: self._states.get(step), step + 1: iterator.get_state()}
-            pieces = self._pieces(batch)
-            divisor = self._divisor([self._count(piece) for piece in pieces])
-            yield from (self._inputs(piece, divisor) for piece in pieces)
+            yield from self._of_one_mean(self._pieces(batch))
+
+    def _of_one_mean(self, pieces: list[Batch]) -> Iterator[Arrays]:
+        """The inputs of micro-batches whose losses Tunix averages."""
+        total = sum(map(self._count, pieces))
+        return (self._inputs(piece, total / len(pieces) if total else 1.0) for piece in pieces)
 
     def _pieces(self, batch: Batch) -> list[Batch]:
         """A step's micro-batches. Where they or the mesh do not divide its rows, copies without a loss fill it up."""
@@ -158,10 +164,6 @@ class _Packed(PeftTrainer):
     @property
     def _accumulation(self) -> int:
         return self.config.gradient_accumulation_steps or 1
-
-    @staticmethod
-    def _divisor(counts: list[float]) -> float:
-        return sum(counts) / len(counts) if any(counts) else 1.0
 
     # What differs between the losses
 
