@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import dataclasses
-import functools
 import io
 import itertools
 import lzma
@@ -11,17 +10,17 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 
 from turnpack.errors import DataError, explain
 from turnpack.limits import not_utf8
-from turnpack.read.json_files import document_blocks, has_one_row_a_line, line_blocks
+from turnpack.read.json_files import json_blocks
 from turnpack.read.names import CODECS, EXTENSION, KINDS
 from turnpack.read.row_blocks import Block, as_part
 from turnpack.read.text_tables import card_csv_blocks, csv_blocks
@@ -29,11 +28,9 @@ from turnpack.stores import files as stores
 from turnpack.stores.urls import ServiceError
 from turnpack.values import Origin
 
-_Open: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
-
-_HEAD_BYTES = 2**16
 UTF_8 = "utf-8"
-_CHUNK_BYTES = 2**16
+_HEAD_BYTES = 2**16
+_BUFFER_BYTES = 2**18  # of a text file. Its reader may look at so many before it takes any
 
 
 @dataclass(frozen=True)
@@ -93,8 +90,8 @@ class File:
 
     def head(self) -> bytes:
         """Its first bytes, unpacked."""
-        with _faults(self.name), _archive(self) as archive, _opened(self, archive) as stream:
-            return stream.read(_HEAD_BYTES)
+        with _faults(self.name), _archive(self) as archive, _stored(self, archive) as stored:
+            return _unpacked(stored, self.codec).read(_HEAD_BYTES)
 
 
 def file_blocks(files: Iterable[File], settings: Settings, lazy: bool) -> Iterator[Block]:
@@ -106,8 +103,7 @@ def file_blocks(files: Iterable[File], settings: Settings, lazy: bool) -> Iterat
         share = size / total / len(together)
         with _faults(together[0].name), _archive(together[0]) as archive:
             for file in together:
-                with _faults(file.name):
-                    yield from as_part(_measured_blocks(file, archive, settings, lazy), before, share)
+                yield from as_part(_measured_blocks(file, archive, settings, lazy), before, share)
                 before += share
 
 
@@ -117,71 +113,52 @@ def _local_size(file: File) -> int:
 
 def _measured_blocks(file: File, archive: zipfile.ZipFile | None, settings: Settings, lazy: bool) -> Iterator[Block]:
     """Unless its format counts its rows, a file's progress is the position in its stored, maybe compressed, bytes."""
-    streams: list[Any] = []
-    for block in _blocks(file, functools.partial(_opened, file, archive, streams.append), settings, lazy):
-        stored = streams[-1]
-        if block.progress is None and stored.closed:
-            block = dataclasses.replace(block, progress=1.0)
-        elif block.progress is None:
-            size = archive.getinfo(file.member).file_size if archive and file.member else _size(file, stored)
-            block = dataclasses.replace(block, progress=min(stored.tell() / size, 1) if size else None)
-        yield block
+    with _faults(file.name), _stored(file, archive) as stored:
+        if archive and file.member:
+            size = archive.getinfo(file.member).file_size
+        else:
+            size = _local_size(file) if file.is_local else stored.raw.size
+        for block in _blocks(file, _unpacked(stored, file.codec), settings, lazy):
+            if block.progress is None and size:
+                block = dataclasses.replace(block, progress=1.0 if stored.closed else min(stored.tell() / size, 1))
+            yield block
 
 
-def _size(file: File, stored: Any) -> int | None:
-    return os.fstat(stored.fileno()).st_size if file.is_local else stored.raw.size
-
-
-def _blocks(file: File, opened: _Open, settings: Settings, lazy: bool) -> Iterator[Block]:
-    @contextlib.contextmanager
-    def text() -> Iterator[IO[bytes]]:
-        with opened() as stream:
-            yield as_utf8(stream, settings.encoding, file.name)
-
-    match file.kind:
-        case "jsonl" | "ndjson" | "json" | "traj":
-            as_it_is = file.is_local and not (file.codec or file.member) and settings.encoding == UTF_8
-            yield from _json_blocks(file, text, settings.expected, in_place=lazy and as_it_is)
-        case "csv" | "tsv" | "txt" if settings.csv_options:
-            with text() as stream:
-                yield from card_csv_blocks(stream, file.name, settings.csv_options)
-        case "csv" | "tsv" | "txt" as kind:
-            with text() as stream:
-                yield from csv_blocks(stream, file.name, settings.expected, kind, settings.separator)
-        case None:
-            raise DataError(
-                f"Cannot tell the format of {file.name}. Save it as one of .{', .'.join(KINDS)} and end its name "
-                f"so, followed by one of .{', .'.join(CODECS)} if it is compressed.",
-                reason="unknown format",
-            )
-        case _:
-            with opened() as stream:
-                seekable = io.BytesIO(stream.read()) if file.codec or file.member else stream
-                yield from _binary_blocks(file, seekable, settings.expected)
-
-
-def _json_blocks(file: File, text: _Open, expected: Collection[str], in_place: bool) -> Iterator[Block]:
-    with text() as stream:
-        lines = has_one_row_a_line(stream, claimed=file.kind in ("jsonl", "ndjson"))
-    if lines:
-        with text() as stream:
-            yield from line_blocks(stream, file.name, file.path if in_place else None)
-    else:
-        yield from document_blocks(text, file.name, expected)
-
-
-def _binary_blocks(file: File, stream: IO[bytes], expected: Collection[str]) -> Iterator[Block]:
-    if file.kind == "xlsx":
+def _blocks(file: File, stream: IO[bytes], settings: Settings, lazy: bool) -> Iterator[Block]:
+    kind, name, expected = file.kind, file.name, settings.expected
+    if kind in ("jsonl", "ndjson", "json", "traj"):
+        in_place = lazy and file.is_local and not (file.codec or file.member) and settings.encoding == UTF_8
+        local = file.path if in_place else None
+        return json_blocks(_as_utf8(stream, settings.encoding, name), name, expected, kind, local)
+    if kind in ("csv", "tsv", "txt"):
+        text = _as_utf8(stream, settings.encoding, name)
+        if settings.csv_options:
+            return card_csv_blocks(text, name, settings.csv_options)
+        return csv_blocks(text, name, expected, kind, settings.separator)
+    if kind is None:
+        raise DataError(
+            f"Cannot tell the format of {name}. Save it as one of .{', .'.join(KINDS)} and end its name "
+            f"so, followed by one of .{', .'.join(CODECS)} if it is compressed.",
+            reason="unknown format",
+        )
+    seekable = io.BytesIO(stream.read()) if file.codec or file.member else stream
+    if kind == "xlsx":
         from turnpack.read.excel import workbook_blocks
 
-        return workbook_blocks(stream, file.name, expected, file.sheets)
+        return workbook_blocks(seekable, name, expected, file.sheets)
     from turnpack.read.arrow_tables import arrow_blocks, parquet_blocks
 
-    return (parquet_blocks if file.kind in ("parquet", "pq") else arrow_blocks)(stream, file.name)
+    return (parquet_blocks if kind in ("parquet", "pq") else arrow_blocks)(seekable, name)
 
 
-def _stored(file: File) -> AbstractContextManager[IO[bytes]]:
-    return open(file.path, "rb") if file.is_local else stores.opened(file.fs, file.path)
+def _stored(file: File, archive: zipfile.ZipFile | None = None) -> AbstractContextManager[Any]:
+    """Its bytes, which may be compressed. Without `archive`, those of the whole archive that it is in."""
+    if not (archive and file.member):
+        return open(file.path, "rb") if file.is_local else stores.opened(file.fs, file.path)
+    try:
+        return archive.open(file.member)
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise DataError(f"Cannot open {file.name}: {error}. Unpack it.", reason="unreadable file") from None
 
 
 @contextlib.contextmanager
@@ -193,23 +170,12 @@ def _archive(file: File) -> Iterator[zipfile.ZipFile | None]:
             yield archive
 
 
-@contextlib.contextmanager
-def _opened(
-    file: File, archive: zipfile.ZipFile | None, on_open: Callable[[Any], None] = lambda stored: None
-) -> Iterator[IO[bytes]]:
-    try:
-        stored: Any = archive.open(file.member) if archive and file.member else _stored(file)
-    except RuntimeError as error:  # a password, or a method that Python lacks
-        raise DataError(f"Cannot open {file.name}: {error}. Unpack it.", reason="unreadable file") from None
-    with stored as stream:
-        on_open(stream)
-        if file.codec == "zstd":  # fsspec would need a further package
-            import pyarrow as pa
+def _unpacked(stored: IO[bytes], codec: str | None) -> IO[bytes]:
+    if codec == "zstd":  # fsspec would need a further package
+        import pyarrow as pa
 
-            stream = pa.CompressedInputStream(stream, "zstd")
-        elif file.codec:
-            stream = compr[file.codec](stream, mode="rb")
-        yield stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream)
+        return pa.CompressedInputStream(stored, "zstd")
+    return compr[codec](stored, mode="rb") if codec else stored
 
 
 @contextlib.contextmanager
@@ -236,18 +202,17 @@ def encoding_name(encoding: str | None) -> str:
     return codecs.lookup(encoding or UTF_8).name.replace("utf-8-sig", UTF_8)
 
 
-def as_utf8(stream: Any, encoding: str, name: str) -> IO[bytes]:
+def _as_utf8(stream: Any, encoding: str, name: str) -> io.BufferedReader:
     """UTF-8 is left to the readers, so that a bad byte spoils only its own row."""
-    if encoding != UTF_8:
-        return io.BufferedReader(_Recoded(stream, encoding, name))
-    if wide := re.search(b"[\x00\xfe\xff]", stream.peek(2)[:2]):  # no row of such a file could be read
+    text = io.BufferedReader(stream if encoding == UTF_8 else _Recoded(stream, encoding, name), _BUFFER_BYTES)
+    if encoding == UTF_8 and (wide := re.search(b"[\x00\xfe\xff]", text.peek()[:2])):  # no row of it could be read
         raise not_utf8(wide[0][0]).at(Origin(0, name, 1))
-    return stream
+    return text
 
 
 class _Recoded(io.RawIOBase):
     def __init__(self, stream: IO[bytes], encoding: str, name: str) -> None:
-        self._texts = codecs.iterdecode(iter(lambda: stream.read(_CHUNK_BYTES), b""), encoding)
+        self._texts = codecs.iterdecode(iter(lambda: stream.read(_BUFFER_BYTES), b""), encoding)
         self._encoding, self._name, self._line, self._ready = encoding, name, 1, io.BytesIO()
 
     def readable(self) -> bool:

@@ -23,13 +23,13 @@ from turnpack.limits import MAX_MESSAGES, listed
 from turnpack.progress import progress
 from turnpack.read.merged_rows import Chat, Join, merger_for
 from turnpack.read.row_blocks import (
-    BLOCK_BYTES,
     BLOCK_ROWS,
     Block,
     Reader,
     Records,
     as_row,
     each_or_its_fault,
+    in_blocks,
     with_progress,
 )
 from turnpack.values import Origin
@@ -58,14 +58,37 @@ class _Group(NamedTuple):
 
 
 class _Spill:
-    """Bytes in a file that has no name, so that nothing is left behind. Forked processes can read it too."""
+    """Pickled groups in a file that has no name, so that nothing is left behind. Forked processes can read it too.
+
+    Attributes:
+        edges: Where each group begins, and where the last one ends.
+        several: The numbers of the groups that have more than one row.
+    """
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.edges, self.several = array.array("q", [0]), array.array("q")
 
     def __getitem__(self, span: slice) -> bytes:
-        return os.pread(self.file.fileno(), span.stop - span.start, span.start)
+        return os.pread(self._file.fileno(), span.stop - span.start, span.start)
+
+    def add(self, groups: Sequence[_Group]) -> Sequence[int]:
+        """Gives the edges of these groups."""
+        for group in groups:
+            if group.rows[1:]:
+                self.several.append(len(self.edges) - 1)
+            self.edges.append(self.edges[-1] + self._file.write(pickle.dumps(tuple(group))))
+        self._file.flush()
+        return self.edges[-len(groups) - 1 :]
+
+    def sample(self) -> list[list[Any]]:
+        """The rows of some groups from all over the source, without the groups that have a bad row."""
+        numbers = self.several or range(len(self.edges) - 1)
+        spans = [slice(*self.edges[number : number + 2]) for number in numbers[:: len(numbers) // _SAMPLE_GROUPS + 1]]
+        step = sum(span.stop - span.start for span in spans) // _SAMPLE_BYTES + 1
+        groups = (_Group(*pickle.loads(self[span])).loaded() for span in spans[::step])
+        return [rows for rows in groups if not any(isinstance(row, DataError) for row in rows)]
 
 
 @dataclass
@@ -126,21 +149,13 @@ def grouped(reader: Reader, names: Sequence[str], columns: Mapping[str, str], *,
 
     @functools.cache
     def blocks() -> list[Block]:
-        spill, edges, lines, files = _Spill(), array.array("q", [0]), array.array("q"), []
-        several = array.array("q")
-        for group in _sorted(_keyed(reader, names)):
-            if group.rows[1:]:
-                several.append(len(lines))
-            files.append(group.places[0][0])
-            lines.append(group.places[0][1] or 0)
-            edges.append(edges[-1] + spill.file.write(pickle.dumps(tuple(group))))
-        spill.file.flush()
-        sample = _sample(spill, edges, several or range(len(lines)))
-        merge = merger_for(sample, columns, choose_shape=choose_shape)
-        return [
-            Block(Groups(spill, edges[start : stop + 1], merge, keys), files[start], _known(lines[start:stop]))
-            for start, stop in _cuts(edges, files)
-        ]
+        spill, parts = _Spill(), []
+        for file, groups in itertools.groupby(_sorted(_keyed(reader, names)), lambda group: group.places[0][0]):
+            for some in in_blocks(groups, lambda group: sum(map(len, group.rows))):
+                lines = array.array("q", [group.places[0][1] or 0 for group in some])
+                parts.append((spill.add(some), file, lines if all(lines) else None))
+        merge = merger_for(spill.sample(), columns, choose_shape=choose_shape)
+        return [Block(Groups(spill, edges, merge, keys), file, lines) for edges, file, lines in parts]
 
     def read(lazy: bool) -> Iterator[Block]:
         return with_progress(blocks(), sum(map(len, blocks())))
@@ -228,25 +243,3 @@ def _sorted(rows: Iterable[tuple[str, Origin, Any]]) -> Iterator[_Group]:
             "{group_by=} sorts the rows in temporary files, which failed: {}. Set TMPDIR to a folder with room.", error
         )
         raise OSError(text) from None
-
-
-def _sample(spill: _Spill, edges: Sequence[int], numbers: Sequence[int]) -> list[list[Any]]:
-    """Some of these groups, from all over the source, without those that have a bad row."""
-    spans = [slice(edges[number], edges[number + 1]) for number in numbers[:: len(numbers) // _SAMPLE_GROUPS + 1]]
-    step = sum(span.stop - span.start for span in spans) // _SAMPLE_BYTES + 1
-    groups = (_Group(*pickle.loads(spill[span])).loaded() for span in spans[::step])
-    return [rows for rows in groups if not any(isinstance(row, DataError) for row in rows)]
-
-
-def _known(lines: Sequence[int]) -> Sequence[int] | None:
-    return lines if all(lines) else None
-
-
-def _cuts(edges: Sequence[int], files: Sequence[str | None]) -> Iterator[tuple[int, int]]:
-    """The first group and the stop of each block, whose groups all begin in one file."""
-    start = 0
-    for stop in range(1, len(files) + 1):
-        is_full = stop - start == BLOCK_ROWS or edges[stop] - edges[start] >= BLOCK_BYTES
-        if is_full or stop == len(files) or files[stop] != files[start]:
-            yield start, stop
-            start = stop

@@ -3,11 +3,12 @@
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -20,11 +21,10 @@ from turnpack.formats.registry import column_name
 from turnpack.limits import DECODER, MAX_ROW_BYTES, brief, check_json_size, not_utf8, parse_json, too_deep, too_large
 from turnpack.read.row_blocks import (
     BLOCK_BYTES,
-    BLOCK_ROWS,
     Block,
-    Objects,
     Records,
     each_or_its_fault,
+    in_blocks,
     object_blocks,
     undecoded,
 )
@@ -32,64 +32,56 @@ from turnpack.values import Ints, Origin
 
 CHANGED = "changed file"
 _decode = msgspec.json.Decoder().decode
-_SPACE_BYTES = np.frombuffer(b" \t\r\n", np.uint8)
+_SPACE: Any = re.compile(r"[\s\ufeff]*")
+_DATA = re.compile(r'"data"\s*:\s*\[(?=\s*[{\]])', re.IGNORECASE)
+_FRAME = re.compile(r'\s*\{\s*("[^"]*"\s*:\s*\{|"(columns|index|data)"\s*:\s*\[)')
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _NO_LABELS = frozenset({"role", "content", "from", "value", "type", "chosen", "rejected"})  # keys within one row
-_VISIBLE = re.compile(r"[^\s\ufeff]")
-_LIKE_A_FRAME = re.compile(r'\{\s*("[^"]*"\s*:\s*\{|"(columns|index|data)"\s*:\s*\[(?!\s*\{))')
+_HEAD = 2**20  # characters, within which a document's rows must begin
 _LONGEST_WORD = 16  # a literal or an escape that the end of the buffer cuts fails at most this far from that end
 
 
+@dataclass
 class JsonTexts(Records):
-    """One JSON text a row: `data[starts[i]:stops[i]]`."""
+    """One JSON text a row."""
 
-    def __init__(self, data: bytes, starts: Ints, stops: Ints) -> None:
-        self._data, self._starts, self._stops, self.nbytes = data, starts, stops, int(stops[-1])
+    texts: Sequence[bytes]
+
+    def __post_init__(self) -> None:
+        self.nbytes = sum(map(len, self.texts))
 
     def __len__(self) -> int:
-        return len(self._starts)
-
-    def texts(self, indices: range) -> list[bytes]:
-        return _cut(self._data, self._starts, self._stops, indices)
+        return len(self.texts)
 
     def rows(self, indices: range) -> list[Any]:
-        return _all_parsed(self.texts(indices))
+        return _all_parsed(self.texts[indices.start : indices.stop])
 
     def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(self._data[: self.nbytes] + self._stops.tobytes())
-
-    def on_disk(self, path: str, offset: int) -> "OnDisk":
-        """The same lines, which begin at `offset` of this file."""
-        checksums = np.array(list(map(xxhash.xxh32_intdigest, self.texts(range(len(self))))), np.uint32)
-        return OnDisk(path, os.path.getsize(path), offset, self._starts, self._stops, checksums)
+        return xxhash.xxh3_128_digest(b"\n".join(self.texts))
 
 
 @dataclass(frozen=True)
 class OnDisk(Records):
-    """Lines of a local file, of which a lazy source keeps only the checksums, and the places from `offset` on."""
+    """Lines of a local file of `size` bytes. A lazy source keeps only the start, the stop and a checksum of each."""
 
     path: str
     size: int
-    offset: int
-    starts: Ints
-    stops: Ints
-    checksums: Ints
-    nbytes = 0
+    index: Ints
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return len(self.index)
 
     def rows(self, indices: range) -> list[Any]:
-        start, stop = self.starts.item(indices[0]), self.stops.item(indices[-1])
+        entries = self.index[indices.start : indices.stop].tolist()
+        first, last = entries[0][0], entries[-1][1]
         try:
             descriptor = os.open(self.path, os.O_RDONLY)  # a file object would take as long as the rest of a row
             try:
-                size, data = os.fstat(descriptor).st_size, os.pread(descriptor, stop - start, self.offset + start)
+                size, data = os.fstat(descriptor).st_size, os.pread(descriptor, last - first, first)
             finally:
                 os.close(descriptor)
-            lines = _cut(data, self.starts, self.stops, indices, start)
-            checksums = list(map(xxhash.xxh32_intdigest, lines))
-            if size == self.size and checksums == self.checksums[indices.start : indices.stop].tolist():
+            lines = [data[start - first : stop - first] for start, stop, _ in entries]
+            if size == self.size and list(map(xxhash.xxh32_intdigest, lines)) == [entry[2] for entry in entries]:
                 return _all_parsed(lines)
             why = "its rows are others" if size == self.size else "its size is another"
         except OSError as error:
@@ -97,47 +89,39 @@ class OnDisk(Records):
         text = f"The file has changed since source() indexed it: {why}. Call source() again."
         return [DataError(text, reason=CHANGED)] * len(indices)
 
-    def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(self.checksums.tobytes() + self.stops.tobytes())
-
-
-def _cut(data: bytes, starts: Ints, stops: Ints, indices: range, skipped: int = 0) -> list[bytes]:
-    """`data` lacks its first `skipped` bytes."""
-    own = slice(indices.start, indices.stop)
-    places = zip(starts[own].tolist(), stops[own].tolist(), strict=True)
-    return [data[start - skipped : stop - skipped] for start, stop in places]
-
 
 def _all_parsed(lines: Sequence[bytes]) -> list[Any]:
     if max(map(len, lines), default=0) < BLOCK_BYTES:
-        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+        with contextlib.suppress(ValueError, RecursionError):
             return list(map(_decode, lines))
     return each_or_its_fault(_parsed, lines)
 
 
 def _parsed(line: bytes) -> Any:
-    if len(line) > MAX_ROW_BYTES:
+    """`json` is slower than msgspec, but also reads NaN and half an emoji, and its errors say more."""
+    if len(line := line.removesuffix(b"\n")) > MAX_ROW_BYTES:
         raise too_large()
-    if len(line) < BLOCK_BYTES:
-        try:
-            return _decode(line)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            pass  # `json` is slower, but also reads NaN and half an emoji, and its errors say more
     try:
-        text = line.decode()
+        return parse_json(line.decode("utf-8-sig"), "The line")
     except UnicodeDecodeError as error:
         raise not_utf8(error.object[error.start]) from None
-    return parse_json(text.removeprefix("\ufeff"), "The line")
 
 
-def has_one_row_a_line(stream: IO[bytes], *, claimed: bool) -> bool:
+def json_blocks(
+    stream: io.BufferedReader, name: str, expected: Collection[str], kind: str, local: str | None
+) -> Iterator[Block]:
+    """With `local`, the stream's own uncompressed file, blocks of JSON Lines refer to it and hold no text."""
+    if _has_one_row_a_line(stream.peek(), claimed=kind in ("jsonl", "ndjson")):
+        return _line_blocks(stream, name, local)
+    text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")  # a bad byte is its row's fault
+    return _document_blocks(text, name, expected)
+
+
+def _has_one_row_a_line(head: bytes, *, claimed: bool) -> bool:
     """Tells JSON Lines from a JSON document, as files of either kind come under either extension."""
-    lines = (line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: stream.readline(BLOCK_BYTES), b""))
-    filled = filter(bytes.strip, lines)
-    line, second = next(filled, b""), next(filled, b"").rstrip()
-    first = line.strip()
-    closed = line.endswith(b"\n") and first[:1] + first[-1:] in (b"{}", b"[]")
-    if closed and second.lstrip()[:1] in (b"{", b"["):
+    lines = filter(bytes.strip, (line.removeprefix(codecs.BOM_UTF8) for line in io.BytesIO(head)))
+    first, second = next(lines, b"").strip(), next(lines, b"").rstrip()
+    if first[:1] + first[-1:] in (b"{}", b"[]") and second.lstrip()[:1] in (b"{", b"["):
         return True
     if claimed and first != b"[" and second[:1] + second[-1:] == b"{}":  # the first row alone is broken
         return True
@@ -145,26 +129,27 @@ def has_one_row_a_line(stream: IO[bytes], *, claimed: bool) -> bool:
     return claimed and not opens_document and b"}\r{" not in first
 
 
-def line_blocks(stream: IO[bytes], name: str, local: str | None) -> Iterator[Block]:
-    """With `local`, the stream's own uncompressed file, the blocks refer to it and hold no text."""
+def _line_blocks(stream: IO[bytes], name: str, local: str | None) -> Iterator[Block]:
     line, offset = 1, 0
     while data := stream.read(BLOCK_BYTES):
-        data += (rest := stream.readline(MAX_ROW_BYTES + 2))
-        size = len(data)
+        texts = io.BytesIO(data).readlines()
+        rest = b"" if data.endswith(b"\n") else stream.readline(MAX_ROW_BYTES + 2)
+        texts[-1] += rest
+        size = len(data) + len(rest)
         while len(rest) > MAX_ROW_BYTES and not rest.endswith(b"\n"):  # pass over a row that is too large
             size += len(rest := stream.readline(MAX_ROW_BYTES + 2))
-        octets = np.frombuffer(data, np.uint8)
-        stops = np.flatnonzero(octets == ord("\n"))
-        stops = stops if data.endswith(b"\n") else np.append(stops, len(data))
-        starts = np.append(0, stops[:-1] + 1)
-        filled = stops > starts
-        for index in np.flatnonzero(filled & (np.isin(octets[starts], _SPACE_BYTES) | (octets[starts] > 127))):
-            filled[index] = bool(data[starts[index] : stops[index]].removeprefix(codecs.BOM_UTF8).strip())
-        if filled.any():
-            texts = JsonTexts(data, starts[filled], stops[filled])
-            lines = range(line, line + len(starts)) if filled.all() else (line + np.flatnonzero(filled)).tolist()
-            yield Block(texts.on_disk(local, offset) if local else texts, name, lines)
-        line, offset = line + len(starts), offset + size
+        if filled := [index for index, text in enumerate(texts) if text.removeprefix(codecs.BOM_UTF8).lstrip()]:
+            has_gaps = len(filled) < len(texts)
+            if local:
+                edges = np.cumsum([offset, *map(len, texts)])
+                index = np.column_stack([edges[:-1], edges[1:], list(map(xxhash.xxh32_intdigest, texts))])
+                records: Records = OnDisk(local, os.path.getsize(local), index[filled] if has_gaps else index)
+            else:
+                records = JsonTexts([texts[index] for index in filled] if has_gaps else texts)
+            yield Block(
+                records, name, [line + index for index in filled] if has_gaps else range(line, line + len(texts))
+            )
+        line, offset = line + len(texts), offset + size
 
 
 class _Item(NamedTuple):
@@ -173,206 +158,134 @@ class _Item(NamedTuple):
     value: Any
 
 
-class _Document:
-    """Hands a JSON text to `json` a value at a time, with little more than that value in memory.
+def _document_blocks(stream: IO[str], name: str, expected: Collection[str]) -> Iterator[Block]:
+    """The items of an array, objects that follow each other, the `data` of a single object, or a DataFrame's rows."""
+    head = stream.read(_HEAD)
+    opening = _opening(head, expected)
+    may_be_frame = not opening and _FRAME.match(head)
+    items = _items(stream, head, opening, name, expected, sys.maxsize if may_be_frame else MAX_ROW_BYTES)
+    if may_be_frame:
+        first = list(itertools.islice(items, 2))
+        if len(first) == 1 and (rows := _frame_rows(first[0].value, expected)) is not None:
+            for line, text in enumerate(first[0].text.split("\n"), first[0].line):
+                if error := undecoded(text):
+                    raise error.at(Origin(0, name, line))
+            yield from object_blocks(rows, name)
+            return
+        items = itertools.chain(first, items)
+    for is_squad, alike in itertools.groupby(items, lambda item: "{" in opening and _is_squad_article(item)):
+        if is_squad:
+            yield from object_blocks((row for item in alike for row in _squad_rows(item.value)), name)
+            continue
+        for some in in_blocks(((line, text) for line, text, _ in alike), lambda item: len(item[1])):
+            texts = JsonTexts([text.encode(errors="surrogateescape") for _, text in some])
+            yield Block(texts, name, [line for line, _ in some])
 
+
+def _opening(head: str, expected: Collection[str]) -> str:
+    """The text up to the bracket before the first row. An object with one of the `expected` keys is a row itself."""
+    if head.startswith("[", start := _SPACE.match(head).end()):
+        return head[: start + 1]
+    for found in itertools.islice(_DATA.finditer(head), 16):
+        with contextlib.suppress(DataError):  # this `data` is not at the top
+            keys = parse_json(head[start : found.end()] + "]}", "")
+            return "" if any(key.lower() in expected for key in keys) else head[: found.end()]
+    return ""
+
+
+def _items(
+    stream: IO[str], text: str, opening: str, name: str, expected: Collection[str], limit: int
+) -> Iterator[_Item]:
+    """The values after `opening`, with little more than one of them in memory. `text` is what is read so far.
+
+    They are parsed by `json`, as msgspec would need the whole file, and refuse it for a single NaN.
     A fault in the syntax ends the reading, as nothing tells where the next row begins.
     """
-
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._stream = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")  # a bad byte is its row's fault
-        self.name, self._text, self._at, self._line = name, "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
-        while True:
-            found = _VISIBLE.search(self._text, self._at)
-            self._advance(found.start() if found else len(self._text))
-            if found or not self._more():
-                return found[0] if found else ""
-
-    def takes(self, mark: str) -> bool:
-        if is_next := self.peek() == mark:
-            self._at += 1
-        return is_next
-
-    def require(self, mark: str) -> None:
-        if not self.takes(mark):
-            raise self.broken(f"expected {mark!r}")
-
-    def opens_like(self, pattern: re.Pattern[str]) -> bool:
-        return bool(self.peek() and pattern.match(self._text, self._at))
-
-    def item(self, *, is_row: bool = True) -> _Item:
-        """The next value. A row is held to the limits on its size."""
-        self.peek()
-        while True:
+    line, start, after = 1, 0, len(opening)
+    while True:
+        before, start = start, _SPACE.match(text, after).end()
+        line += text.count("\n", before, start)
+        try:
             try:
-                value, stop = DECODER.raw_decode(self._text, self._at)
+                value, stop, after = _value_at(text, start, in_array=bool(opening))
             except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_WORD
-                if is_cut and self._more(is_row):
+                is_cut = error.msg.startswith("Unterminated") or len(text) - error.pos < _LONGEST_WORD
+                if is_cut and (longer := _read_on(stream, text[start:], limit)):
+                    text, start, after = longer, 0, 0
                     continue
-                self._advance(error.pos)
-                raise self.broken(error.msg.removesuffix(" at")) from None
-            except RecursionError:
-                raise self.here(too_deep()) from None
-            except ValueError:
-                raise self.broken("a number has too many digits") from None
-            if isinstance(value, dict | str) or len(self._text) - stop > _LONGEST_WORD or not self._more(is_row):
-                item = _Item(self._line, self._text[self._at : stop], value)  # a number at the buffer's end may go on
-                self._advance(stop)
-                return item
-
-    def here(self, error: DataError) -> DataError:
-        return error.at(Origin(0, self.name, self._line))
-
-    def broken(self, why: str) -> DataError:
-        near = self._text[self._at : self._at + 40]
-        found = f"near {near!r}" if near else "at the end of the file"
-        text = f"The file is not valid JSON: {why}, {found}. Correct it."
-        return self.here(undecoded(near[:1]) or DataError(text, reason="invalid JSON"))
-
-    def _more(self, is_row: bool = True) -> bool:
-        held = len(self._text) - self._at
-        if is_row and held > MAX_ROW_BYTES:
-            raise self.here(too_large()) from None
-        size = min(held // 2, MAX_ROW_BYTES + 1 - held) if is_row else 2 * held
-        if more := self._stream.read(max(BLOCK_BYTES, size)):
-            self._text, self._at = self._text[self._at :] + more, 0
-            try:
-                check_json_size(self._text if is_row else "", "The row")
-            except DataError as error:
-                raise self.here(error) from None
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-
-def document_blocks(
-    opened: Callable[[], AbstractContextManager[IO[bytes]]], name: str, expected: Collection[str]
-) -> Iterator[Block]:
-    """The items of an array, objects that follow each other, the `data` of a single object, or a DataFrame's rows."""
-    with opened() as stream:
-        is_wrapped = _enter_data(_Document(stream, name), expected)
-    if not is_wrapped:
-        with opened() as stream:
-            if (rows := _frame_rows(_Document(stream, name), expected)) is not None:
-                yield from object_blocks(rows, name)
+                if opening and text.startswith("]", start):
+                    _check_ending(text[start + 1 :] + stream.read(MAX_ROW_BYTES), opening, expected)
+                elif opening or start < len(text):
+                    line += text.count("\n", start, error.pos)
+                    raise _broken(error.msg.removesuffix(" at"), text[error.pos : error.pos + 40]) from None
                 return
-    with opened() as stream:
-        document = _Document(stream, name)
-        yield from _item_blocks(_data_items(document, expected) if is_wrapped else _items(document), name, is_wrapped)
+        except DataError as error:
+            raise error.at(Origin(0, name, line)) from None
+        yield _Item(line, text[start:stop], value)
 
 
-def _items(document: _Document) -> Iterator[_Item]:
-    """The items of an array, or else the values that follow each other."""
-    if document.takes("["):
-        yield from _rest_of_array(document)
-        _require_end(document)
-    while document.peek():
-        yield document.item()
+def _value_at(text: str, start: int, *, in_array: bool) -> tuple[Any, int, int]:
+    """The value, where it ends, and where its comma does."""
+    try:
+        value, stop = DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        raise error if isinstance(error, json.JSONDecodeError) else _broken(str(error), text[start:][:40]) from None
+    after = _SPACE.match(text, stop).end()
+    if in_array and not text.startswith((",", "]"), after):
+        raise json.JSONDecodeError("Expecting ','", text, after)
+    return value, stop, after + (in_array and text[after] == ",")
 
 
-def _data_items(document: _Document, columns: Collection[str]) -> Iterator[_Item]:
-    _enter_data(document, columns)
-    yield from _rest_of_array(document)
-    while document.takes(","):
-        if (key := _key(document)).lower() in {"data", *columns}:
-            text = f"The file has {brief(key)} beside its rows under `data`. Move it into each row."
-            raise document.here(DataError(text, reason="unknown shape"))
-        document.item()
-    document.require("}")
-    _require_end(document)
+def _read_on(stream: IO[str], held: str, limit: int) -> str | None:
+    """The text of an unfinished value with more of the file, if there is more."""
+    if len(held) > limit:
+        raise too_large()
+    if not (more := stream.read(max(BLOCK_BYTES, min(len(held), limit + 1 - len(held))))):
+        return None
+    held += more
+    if limit == MAX_ROW_BYTES:
+        check_json_size(held, "The row")
+    return held
 
 
-def _enter_data(document: _Document, columns: Collection[str]) -> bool:
-    """Goes to the first object of a top-level `data`, unless one of `columns` shows that this is a row."""
-    may_be_frame, goes_on = document.opens_like(_LIKE_A_FRAME), document.takes("{")
-    while goes_on and document.peek() == '"' and (key := _key(document).lower()) not in columns:
-        if key == "data" and document.takes("["):
-            return document.peek() in ("{", "]")
-        document.item(is_row=not may_be_frame)
-        goes_on = document.takes(",")
+def _check_ending(rest: str, opening: str, expected: Collection[str]) -> None:
+    if "{" in opening:
+        for key in parse_json('{"":[]' + rest, "What follows the rows under `data`"):
+            if key.lower() in {"data", *expected}:
+                text = f"The file has {brief(key)} beside its rows under `data`. Move it into each row."
+                raise DataError(text, reason="unknown shape")
+    elif len(rest) >= MAX_ROW_BYTES or not _SPACE.fullmatch(rest):
+        raise _broken('text follows its rows; for one row a line, write {"messages": [...]}', rest.lstrip()[:40])
+
+
+def _broken(why: str, near: str) -> DataError:
+    text = f"The file is not valid JSON: {why}, {f'near {near!r}' if near else 'at the end of the file'}. Correct it."
+    return undecoded(near[:1]) or DataError(text, reason="invalid JSON")
+
+
+def _is_squad_article(item: _Item) -> bool:
+    match item.value:
+        case {"paragraphs": [{"qas": _}, *_]}:
+            return not undecoded(item.text)
     return False
 
 
-def _rest_of_array(document: _Document) -> Iterator[_Item]:
-    while not document.takes("]"):
-        yield document.item()
-        if document.peek() != "]":
-            document.require(",")
+def _squad_rows(article: Any) -> Iterator[Any]:
+    """Each question becomes a row, as on the Hub."""
+    for paragraph in article["paragraphs"]:
+        match paragraph:
+            case {"context": context, "qas": [*questions]} if all(isinstance(one, dict) for one in questions):
+                yield from ({"title": article.get("title"), "context": context, **one} for one in questions)
+            case _:
+                yield DataError("A SQuAD paragraph lacks `context` or a list `qas`. Add them.", reason="missing column")
 
 
-def _key(document: _Document) -> str:
-    key = str(document.item().value)
-    document.require(":")
-    return key
-
-
-def _require_end(document: _Document) -> None:
-    if document.peek():
-        raise document.broken('text follows its rows; for one row a line, write {"messages": [...]}')
-
-
-def _item_blocks(items: Iterable[_Item], name: str, is_wrapped: bool) -> Iterator[Block]:
-    texts: list[bytes] = []
-    lines: list[int] = []
-    size = 0
-    for line, text, value in items:
-        questions = _squad_rows(value, len(text)) if is_wrapped and not undecoded(text) else None
-        if questions is None:
-            texts.append(text.encode(errors="surrogateescape"))
-            lines.append(line)
-            size += len(text)
-        if texts and (questions is not None or size >= BLOCK_BYTES or len(texts) == BLOCK_ROWS):
-            yield _block(texts, name, lines)
-            texts, lines, size = [], [], 0
-        if questions:
-            yield Block(questions, name)
-    if texts:
-        yield _block(texts, name, lines)
-
-
-def _block(texts: Sequence[bytes], name: str, lines: Sequence[int]) -> Block:
-    edges = np.cumsum([0, *map(len, texts)])
-    return Block(JsonTexts(b"".join(texts), edges[:-1], edges[1:]), name, lines)
-
-
-def _squad_rows(item: Any, size: int) -> Objects | None:
-    """SQuAD's own file holds articles. Each of their questions becomes a row, as on the Hub."""
-    match item:
-        case {"paragraphs": [{"qas": _}, *_] as paragraphs}:
-            return Objects([row for paragraph in paragraphs for row in _questions(item, paragraph)], size)
-    return None
-
-
-def _questions(article: Any, paragraph: Any) -> list[Any]:
-    match paragraph:
-        case {"context": context, "qas": [*questions]} if all(isinstance(question, dict) for question in questions):
-            return [{"title": article.get("title"), "context": context, **question} for question in questions]
-    return [DataError("A SQuAD paragraph lacks `context` or a list `qas`. Add them.", reason="missing column")]
-
-
-def _frame_rows(document: _Document, expected: Collection[str]) -> Iterator[Any] | None:
-    """pandas writes a table as one object, mostly column by column, so that is read whole."""
-    if not document.opens_like(_LIKE_A_FRAME):
-        return None
-    first, text, table = document.item(is_row=False)
-    if document.peek():
-        return None
-    for line, part in enumerate(text.split("\n") if undecoded(text) else (), first):
-        if error := undecoded(part):
-            raise error.at(Origin(0, document.name, line))
-    return _table_rows(table, expected)
-
-
-def _table_rows(table: Mapping[str, Any], expected: Collection[str]) -> Iterator[Any] | None:
+def _frame_rows(table: Mapping[str, Any], expected: Collection[str]) -> Iterator[Any] | None:
     """The rows of `to_json`'s orients `columns`, `index` and `split`; `None` if the object is something else."""
     if isinstance(columns := table.get("columns"), list) and isinstance(table.get("data"), list):
-        return (_split_row(columns, cells) for cells in table["data"])
+        return (_split_row(list(map(str, columns)), cells) for cells in table["data"])
     if not all(isinstance(cells, dict) and cells for cells in table.values()):
         return None
     inner = dict.fromkeys(key for cells in table.values() for key in cells)
@@ -381,18 +294,17 @@ def _table_rows(table: Mapping[str, Any], expected: Collection[str]) -> Iterator
     def are_columns(names: Iterable[str]) -> bool:
         return any(column_name(name).lower() in expected for name in names)
 
-    def are_labels(names: Collection[str]) -> bool:
-        return not are_columns(names) and _NO_LABELS.isdisjoint(names)
+    def is_index(labels: Collection[str], others: Collection[str]) -> bool:
+        if all(map(_NUMBER.fullmatch, labels)):
+            return True
+        return is_full and are_columns(others) and not are_columns(labels) and _NO_LABELS.isdisjoint(labels)
 
-    if all(map(_NUMBER.fullmatch, inner)) or (is_full and are_columns(table) and are_labels(inner)):
+    if is_index(inner, table):
         return ({name: cells.get(label) for name, cells in table.items()} for label in inner)
-    if all(map(_NUMBER.fullmatch, table)) or (is_full and are_columns(inner) and are_labels(table)):
-        return iter(table.values())
-    return None
+    return iter(table.values()) if is_index(table, inner) else None
 
 
-def _split_row(columns: list[Any], cells: Any) -> Any:
-    names = list(map(str, columns))
+def _split_row(names: list[str], cells: Any) -> Any:
     if isinstance(cells, list) and len(cells) == len(names) == len(set(names)):
         return dict(zip(names, cells, strict=True))
     text = "The row needs one cell for each name in `columns`, and those names must differ. Correct it."

@@ -6,7 +6,6 @@ import functools
 import io
 import itertools
 import pickle
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,10 +18,10 @@ from turnpack.limits import not_utf8, wrong_type
 from turnpack.values import Origin
 
 Fault = TypeVar("Fault", bound=RowError)
+Item = TypeVar("Item")
 
 BLOCK_ROWS = 1024
 BLOCK_BYTES = 2**20
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Records(abc.ABC):
@@ -33,7 +32,7 @@ class Records(abc.ABC):
     """
 
     are_shared = False
-    nbytes: int
+    nbytes = 0
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -42,9 +41,12 @@ class Records(abc.ABC):
     def rows(self, indices: range) -> list[Any]:
         """A `DataError` stands for one that cannot be read. Many at once are quicker than each by itself."""
 
-    @abc.abstractmethod
     def digest(self) -> bytes:
         """Differs whenever the rows do."""
+        pickler = pickle.Pickler(buffer := io.BytesIO(), protocol=5)
+        pickler.fast = True  # no memo, so the bytes do not depend on which equal strings are one object
+        pickler.dump(self.rows(range(len(self))))
+        return xxhash.xxh3_128_digest(buffer.getbuffer())
 
     def members(self, index: int) -> str:
         """If a row is made of several of the source's, a sentence that says which, with a space before it."""
@@ -68,6 +70,7 @@ class Block:
     Attributes:
         first: The number of the first row in the whole source.
         progress: Roughly what share of the source is read with this block, if that is known. It is for progress bars.
+        span: Those of the records that are its rows, if not all are.
     """
 
     records: Records
@@ -75,29 +78,32 @@ class Block:
     lines: Sequence[int] | None = None
     first: int = 0
     progress: float | None = None
+    span: range | None = None
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.span or self.records)
 
     def rows(self, indices: range | None = None) -> list[Any]:
         """All its rows or these. Give each to `as_row`, which raises the fault of one that cannot be read."""
-        return self.records.rows(range(len(self)) if indices is None else indices)
+        indices = range(len(self)) if indices is None else indices
+        return self.records.rows(self.span[indices.start : indices.stop] if self.span else indices)
 
     def origin(self, index: int) -> Origin:
         return Origin(self.first + index, self.file, None if self.lines is None else self.lines[index])
 
     def placed(self, error: Fault, index: int) -> Fault:
         """The error, naming this row unless it names one already. An origin is only a merged row's first place."""
-        if error.origin is None and (members := self.records.members(index)):
+        if error.origin is None and (members := self.records.members(self.span[index] if self.span else index)):
             error.args = (error.args[0] + members,)
         return error.at(self.origin(index))
 
-    def part(self, indices: range) -> "Block":
-        lines = self.lines and self.lines[indices.start : indices.stop]
-        return Block(_Part(self.records, indices), self.file, lines, self.first + indices.start)
+    def part(self, start: int, stop: int) -> "Block":
+        lines, span = self.lines and self.lines[start:stop], (self.span or range(len(self)))[start:stop]
+        return Block(self.records, self.file, lines, self.first + start, span=span)
 
     def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(repr((self.file, self.lines, self.first)).encode() + self.records.digest())
+        place, span = repr((self.file, self.lines, self.first)), repr(self.span) if self.span else ""
+        return xxhash.xxh3_128_digest(place.encode() + self.records.digest() + span.encode())
 
 
 def as_row(record: Any) -> Mapping[str, Any]:
@@ -109,24 +115,6 @@ def as_row(record: Any) -> Mapping[str, Any]:
     if not isinstance(record, Mapping):
         raise wrong_type("The row", record, 'an object such as {"messages": [...]}')
     return record
-
-
-class _Part(Records):
-    def __init__(self, records: Records, indices: range) -> None:
-        self._records, self._indices = records, indices
-        self.are_shared, self.nbytes = records.are_shared, records.nbytes
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def rows(self, indices: range) -> list[Any]:
-        return self._records.rows(self._indices[indices.start : indices.stop])
-
-    def digest(self) -> bytes:
-        return self._records.digest() + repr(self._indices).encode()
-
-    def members(self, index: int) -> str:
-        return self._records.members(self._indices[index])
 
 
 @dataclass(frozen=True)
@@ -143,17 +131,28 @@ class Objects(Records):
     def rows(self, indices: range) -> list[Any]:
         return list(self.objects[indices.start : indices.stop])
 
-    def digest(self) -> bytes:
-        pickler = pickle.Pickler(buffer := io.BytesIO(), protocol=5)
-        pickler.fast = True  # no memo, so the bytes do not depend on which equal strings are one object
-        pickler.dump(self.objects)
-        return xxhash.xxh3_128_digest(buffer.getbuffer())
-
 
 def undecoded(text: str) -> DataError | None:
     """The error for the first byte that `surrogateescape` has left in the text, if there is one."""
-    found = None if text.isascii() else _UNDECODED.search(text)
-    return not_utf8(ord(found[0]) & 0xFF) if found else None
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return not_utf8(ord(text[error.start]) & 0xFF)
+    return None
+
+
+def in_blocks(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """As many items at a time as fill a block, by their number or by their size."""
+    some: list[Item] = []
+    size = 0
+    for item in items:
+        some.append(item)
+        size += size_of(item)
+        if len(some) == BLOCK_ROWS or size >= BLOCK_BYTES:
+            yield some
+            some, size = [], 0
+    if some:
+        yield some
 
 
 def object_blocks(rows: Iterable[Any], file: str | None = None) -> Iterator[Block]:
@@ -215,7 +214,7 @@ class Reader:
         """The rows `start:stop`, under the numbers that they have here. Reading ends with them."""
         for block in self.blocks(lazy=lazy):
             if kept := range(len(block))[max(start - block.first, 0) : stop - block.first]:
-                yield block if len(kept) == len(block) else block.part(kept)
+                yield block if len(kept) == len(block) else block.part(kept.start, kept.stop)
             if block.first + len(block) >= stop:
                 return
 

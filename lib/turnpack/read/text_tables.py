@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 from turnpack.errors import DataError
 from turnpack.formats.registry import column_name
 from turnpack.limits import MAX_ROW_BYTES, MAX_VALUES, brief, too_large, too_many_values
-from turnpack.read.row_blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Objects, object_blocks, undecoded
+from turnpack.read.row_blocks import BLOCK_ROWS, Block, Objects, in_blocks, object_blocks, undecoded
 from turnpack.values import Origin
 
 _SEPARATORS = ",\t;|"
@@ -56,7 +56,7 @@ def csv_blocks(
     spaced = first.count(f"{separator} ") == first.count(separator) > 0  # typed as "a, b"
     lines = itertools.chain(head[header.line :], text)
     reader = functools.partial(_csv().reader, delimiter=separator, strict=True, skipinitialspace=spaced)
-    records = (_tabbed_records if separator == "\t" else _records)(lines, reader, name, header.line + 1)
+    records = _records(lines, reader, name, header.line + 1, has_tabs=separator == "\t")
     advice = f"Give it a cell for each column, and put a cell that holds {separator!r} or a line break in quotes."
     yield from table_blocks(records, name, advice)
 
@@ -91,75 +91,48 @@ def _find_header(head: Sequence[str], expected: Collection[str], separators: str
     return max(found, key=lambda entry: entry[0].rank, default=(Candidate(0, [], 0), separators[0]))
 
 
-def _records(lines: Iterable[str], reader: Any, name: str, first: int) -> Iterator[Record]:
-    rows = reader(lines)
-    while True:
-        line = first + rows.line_num
-        try:
-            yield line, _decoded(next(rows))
-        except StopIteration:
-            return
-        except _csv().Error as error:
-            if first + rows.line_num > line + 1:  # an open quote may have swallowed any number of rows
-                raise _unreadable(error).at(Origin(0, name, line)) from None
-            yield line, _unreadable(error)
-
-
-def _tabbed_records(lines: Iterator[str], reader: Any, name: str, line: int) -> Iterator[Record]:
-    """Spreadsheets quote cells, but most programs just join them with tabs, so a quote may be text.
-
-    A row is read as quoted if that gives it a cell for each column, and else as it stands.
-    """
-    again: collections.deque[str] = collections.deque()  # lines that were read ahead for a closing quote
-    width = 0
-
-    def take(taken: list[str]) -> Iterator[str]:
-        while text := again.popleft() if again else next(lines, ""):
-            taken.append(text)
-            yield text
-
-    while True:
-        taken: list[str] = []
-        retrying = len(again) > 1  # to read ahead from each of these lines would take quadratic time
-        try:
-            cells = next(reader(take(taken)), None)
-        except _csv().Error as error:
-            cells = _unreadable(error)
-        if cells is None:
-            return
-        if isinstance(cells, DataError) or not fits(cells, width or len(cells)):
-            plain = next(reader(taken[:1], quotechar=None, quoting=_csv().QUOTE_NONE))
-            if fits(plain, width or len(plain)) and not (retrying and taken[1:]):
-                again.extendleft(reversed(taken[1:]))
-                cells, taken = plain, taken[:1]
-            elif isinstance(cells, DataError) and taken[1:]:  # an open quote may have swallowed any number of rows
+def _records(lines: Iterator[str], reader: Any, name: str, line: int, *, has_tabs: bool) -> Iterator[Record]:
+    """Most programs that write tabs quote nothing. So there a line stands as it is, if only that fills each column."""
+    lines, ahead = itertools.tee(lines)
+    rows, width = reader(ahead), 0
+    searched = 0  # up to this line for a closing quote. To search again from each would take quadratic time
+    while text := next(lines, ""):
+        cells, count = _next_row(rows)
+        is_unfit = has_tabs and (isinstance(cells, DataError) or not fits(cells, width or len(cells)))
+        if is_unfit and (count == 1 or line >= searched):
+            plain = next(reader([text], quotechar=None, quoting=_csv().QUOTE_NONE))
+            if fits(plain, width or len(plain)):
+                lines, ahead = itertools.tee(lines)
+                rows, cells, count, searched = reader(ahead), plain, 1, max(searched, line + count - 1)
+        if count > 1:
+            text += "".join(itertools.islice(lines, count - 1))
+            if isinstance(cells, DataError):  # an open quote may have swallowed any number of rows
                 raise cells.at(Origin(0, name, line))
-        elif _may_be_several(taken, width):
-            raise DataError(
-                f"A quote opens here and closes on line {line + len(taken) - 1}, but each of these lines is also a "
-                f"whole row. If they are one row, save the file with commas. If not, mend both lines: {_QUOTE_IT}",
-                reason="invalid CSV",
-                origin=Origin(0, name, line),
-            )
-        yield line, cells if isinstance(cells, DataError) else _decoded(cells)
-        if not (width or isinstance(cells, DataError)):
-            width = len(trimmed(cells))
-        line += len(taken)
+            if has_tabs and not is_unfit and _are_whole_rows(text, width):
+                raise DataError(
+                    f"A quote opens here and closes on line {line + count - 1}, but each of these lines is also a "
+                    f"whole row. If they are one row, save the file with commas. If not, mend both lines: {_QUOTE_IT}",
+                    reason="invalid CSV",
+                    origin=Origin(0, name, line),
+                )
+        yield line, undecoded(text) or cells
+        width = width or (len(trimmed(cells)) if isinstance(cells, list) else 0)
+        line += count
 
 
-def _may_be_several(lines: Sequence[str], width: int) -> bool:
+def _next_row(rows: Any) -> tuple[list[str] | DataError, int]:
+    """Its cells or its fault, and the number of its lines."""
+    before = rows.line_num
+    try:
+        return next(rows), rows.line_num - before
+    except _csv().Error as error:
+        return DataError(f"The row cannot be read ({error}). {_QUOTE_IT}", reason="invalid CSV"), rows.line_num - before
+
+
+def _are_whole_rows(text: str, width: int) -> bool:
     """Doubled quotes show a writer that quotes, and a tab at a line's start is that of an indented text."""
-    rows = (line.split("\t") for line in lines if line.strip())
-    whole = len(lines) > 1 and width > 1 and all(len(cells) == width and cells[0].strip() for cells in rows)
-    return whole and not any('""' in line for line in lines)
-
-
-def _decoded(cells: list[str]) -> list[str] | DataError:
-    return next(filter(None, map(undecoded, cells)), cells)
-
-
-def _unreadable(why: object) -> DataError:
-    return DataError(f"The row cannot be read ({why}). {_QUOTE_IT}", reason="invalid CSV")
+    rows = (line.split("\t") for line in text.split("\n") if line.strip())
+    return width > 1 and all(len(cells) == width and cells[0].strip() for cells in rows) and '""' not in text
 
 
 def card_csv_blocks(stream: IO[bytes], name: str, options: Mapping[str, Any]) -> Iterator[Block]:
@@ -203,29 +176,29 @@ def trimmed(cells: Sequence[str]) -> list[str]:
 
 
 def fits(cells: Sequence[str], width: int) -> bool:
-    return len(cells) >= width and not any(map(str.strip, cells[width:]))
+    return len(cells) == width or (len(cells) > width and not any(map(str.strip, cells[width:])))
 
 
 def table_blocks(records: Iterator[Record], name: str, advice: str) -> Iterator[Block]:
     """The first record is the header. `advice` is for a row with too few or too many cells."""
-    rows: list[Any] = []
-    lines: list[int] = []
-    size = 0
     header = _header(*next(records), name)
+    for some in in_blocks(_rows(records, header, advice), lambda entry: entry[2]):
+        lines, rows, sizes = map(list, zip(*some, strict=True))
+        yield Block(Objects(rows, sum(sizes)), name, lines)
+
+
+def _rows(records: Iterable[Record], header: list[str], advice: str) -> Iterator[tuple[int, Any, int]]:
+    """The line, the row and the size of each record that is neither empty nor the header of a joined file."""
     for line, cells in records:
         if isinstance(cells, DataError):
-            rows.append(cells)
-        elif (names := trimmed(cells)) and not (len(names) > 1 and names == header):  # joined files repeat it
-            rows.append(_row(header, cells, advice))
-            size += sum(map(len, cells))
-        else:
-            continue
-        lines.append(line)
-        if len(rows) == BLOCK_ROWS or size >= BLOCK_BYTES:
-            yield Block(Objects(rows, size), name, lines)
-            rows, lines, size = [], [], 0
-    if rows:
-        yield Block(Objects(rows, size), name, lines)
+            yield line, cells, 0
+        elif (names := trimmed(cells)) and not (len(names) > 1 and names == header):
+            if fits(cells, len(header)):
+                row: Any = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            else:
+                text = f"The row has {len(cells)} cell(s) and the header has {len(header)}. {advice}"
+                row = DataError(text, reason="invalid CSV")
+            yield line, row, sum(map(len, cells))
 
 
 def _header(line: int, cells: list[str] | DataError, file: str) -> list[str]:
@@ -236,10 +209,3 @@ def _header(line: int, cells: list[str] | DataError, file: str) -> list[str]:
         text = f"The header has two columns named {brief(twice[0])}. Rename one."
         raise DataError(text, reason="invalid CSV", origin=Origin(0, file, line))
     return names
-
-
-def _row(header: Sequence[str], cells: Sequence[str], advice: str) -> dict[str, str] | DataError:
-    if not fits(cells, len(header)):
-        text = f"The row has {len(cells)} cell(s) and the header has {len(header)}. {advice}"
-        return DataError(text, reason="invalid CSV")
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
