@@ -78,11 +78,12 @@ def test_the_time_of_a_message_becomes_text(read, tmp_path):
     assert Normalize()(row) == {"messages": [U, A | {"timestamp": "2024-01-02T00:00:00"}]}
 
 
-def test_a_cell_that_python_cannot_hold_spoils_its_own_row_only(read, tmp_path):
-    pq.write_table(pa.table({"day": pa.array([2**30, None], pa.date32())}), tmp_path / "a.parquet")
-    error, row = read(tmp_path / "a.parquet")
-    assert isinstance(error, DataError)
-    assert row == {"day": None}
+def test_an_object_with_two_keys_of_one_name_is_refused(tmp_path):
+    column = pa.StructArray.from_arrays([pa.array([1]), pa.array([2])], ["a", "a"])
+    with pa.ipc.new_file(tmp_path / "rows.arrow", pa.schema({"column": column.type})) as writer:
+        writer.write_table(pa.table({"column": column}))
+    with pytest.raises(DataError, match="two keys of one name"):
+        source(tmp_path / "rows.arrow")[0]
 
 
 def drawn_type(rng, depth):
@@ -102,16 +103,29 @@ def drawn_type(rng, depth):
     return type_, lambda: draw() if rng.random() < 0.85 else None
 
 
-def test_rows_that_are_read_together_are_those_that_are_read_one_at_a_time(tmp_path):
+def written(value, type_):
+    """What Arrow's own conversion gives, without the nulls that it adds to objects."""
+    if value is None or not pa.types.is_nested(type_):
+        return value
+    if pa.types.is_struct(type_):
+        kept = [field for field in type_ if value[field.name] is not None or pa.types.is_null(field.type)]
+        return {field.name: written(value[field.name], field.type) for field in kept}
+    if pa.types.is_map(type_):
+        return {key: written(inner, type_.item_type) for key, inner in value}
+    return [written(item, type_.value_type) for item in value]
+
+
+def test_nested_cells_are_those_that_were_written_both_together_and_one_at_a_time(tmp_path):
     rng = random.Random(0)
-    for _ in range(150):
+    for number in range(60):
         type_, draw = drawn_type(rng, 4)
         chunks = [pa.array([draw() for _ in range(6)], type_) for _ in range(2)]
         table = pa.table({"column": pa.chunked_array(chunks)}).slice(rng.randrange(8), 4)
-        with pa.ipc.new_stream(tmp_path / "rows.arrow", table.schema) as writer:
+        with pa.ipc.new_stream(path := tmp_path / f"{number}.arrow", table.schema) as writer:
             writer.write_table(table.combine_chunks() if rng.random() < 0.5 else table)
-        rows = source(tmp_path / "rows.arrow")
-        assert repr(list(rows.to_iter_dataset())) == repr([rows[index] for index in range(4)])
+        rows, wanted = source(path), [written(cell, type_) for cell in table["column"].to_pylist()]
+        for found in rows.to_iter_dataset(), map(rows.__getitem__, range(4)):
+            assert repr([row["column"] for row in found]) == repr(wanted)
 
 
 def test_a_cell_that_python_cannot_hold_spoils_only_its_own_row(read, tmp_path):

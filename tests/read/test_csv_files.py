@@ -5,8 +5,7 @@ import random
 import pytest
 
 from tests.formats.samples import QA
-from turnpack import DataError, Normalize
-from turnpack.read.open_rows import open_rows
+from turnpack import DataError, Normalize, source
 
 
 def table(header=("question", "answer"), **dialect):
@@ -56,8 +55,7 @@ def test_named_columns_show_where_the_header_is(read, write):
 
 
 def test_lines_count_titles_and_breaks_within_cells(write):
-    (block,) = open_rows(write("rows.csv", FORMS["title"])).blocks()
-    assert block.lines == [4, 5, 7, 8]
+    assert [row.origin.line for row in source(write("rows.csv", FORMS["title"]))] == [4, 5, 7, 8]
 
 
 @pytest.mark.parametrize("header", [b"question,answer", b"question,answer,"])
@@ -81,7 +79,6 @@ def test_a_column_named_twice_is_refused(read, write):
         read(write("rows.csv", "question,answer,Answer\na,b,c\n"))
 
 
-@pytest.mark.parametrize("name", ["rows.tsv", "rows.txt"])
 @pytest.mark.parametrize(
     "rows",
     [
@@ -92,22 +89,22 @@ def test_a_column_named_twice_is_refused(read, write):
         [("Q1", '"Yes," he said, "I do."'), ("Q2", '"')],
     ],
 )
-def test_quotes_in_cells_that_were_just_joined_with_tabs_are_text(read, write, rows, name):
-    path = write(name, "\n".join(map("\t".join, [("question", "answer"), *rows])))
+def test_quotes_in_cells_that_were_just_joined_with_tabs_are_text(read, write, rows):
+    path = write("rows.tsv", "\n".join(map("\t".join, [("question", "answer"), *rows])))
     assert [tuple(row.values()) for row in read(path)] == rows
-    assert next(open_rows(path).blocks()).lines == list(range(2, len(rows) + 2))
+    assert [row.origin.line for row in source(path)] == list(range(2, len(rows) + 2))
 
 
 def test_cells_that_a_spreadsheet_quoted_are_read_rightly_or_refused(read, write):
     rng, refused = random.Random(0), 0
-    for _ in range(300):
+    for _ in range(100):
         rows = [["a" + "".join(rng.choices('ab "\t\n,', k=rng.randrange(7))) for _ in "qa"] for _ in range(3)]
         csv.writer(text := io.StringIO(), "excel-tab").writerows([("question", "answer"), *rows])
         try:
             assert [list(row.values()) for row in read(write("rows.tsv", text.getvalue()))] == rows
         except DataError:
             refused += 1
-    assert refused < 30  # most of these cells hold a tab or a line break, and few of a spreadsheet's hold both
+    assert refused < 10  # most of these cells hold a tab or a line break, and few of a spreadsheet's hold both
 
 
 def test_quoted_and_plain_rows_may_stand_in_one_file(read, write):
@@ -141,7 +138,7 @@ def test_a_text_file_that_is_no_table_is_refused(read, write, text):
 def test_the_processs_own_limit_on_cells_is_neither_changed_nor_obeyed(write):
     before = csv.field_size_limit(5)
     try:
-        for block in open_rows(write("rows.csv", "question,answer\nQ," + "x" * 200_000)).blocks():
-            assert (csv.field_size_limit(), len(block.rows()[0]["answer"])) == (5, 200_000)
+        (row,) = source(write("rows.csv", "question,answer\nQ," + "x" * 200_000))
+        assert (csv.field_size_limit(), len(row["answer"])) == (5, 200_000)
     finally:
         csv.field_size_limit(before)

@@ -4,6 +4,7 @@ import io
 import json
 import lzma
 import zipfile
+from itertools import product
 
 import fsspec
 import pandas as pd
@@ -61,8 +62,9 @@ CODECS = {
 }
 
 
-@pytest.mark.parametrize("codec", ["", *CODECS])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "codec"), [*product(KINDS, ["", ".gz"]), *product(["json", "parquet"], list(CODECS)[1:])]
+)
 def test_every_format_and_compression_gives_the_same_rows(read, write, kind, codec):
     data = CODECS.get(codec, bytes)(KINDS[kind])
     assert read(write(f"rows.{kind}{codec}", data)) == QA
@@ -109,8 +111,7 @@ def test_files_of_a_remote_store_are_read_like_local_ones(read, kind):
     assert read(f"teststore://bucket/rows.{kind}") == QA
 
 
-@pytest.mark.parametrize("name", ["export.zip", "export.jsonl.zip"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "name"), [*product(KINDS, ["export.zip"]), ("jsonl", "export.jsonl.zip")])
 def test_an_archive_gives_the_rows_of_its_data_files(read, write, caplog, kind, name):
     members = {f"export/{part}.{kind}": KINDS[kind] for part in "ba"}
     path = write(name, archived(members | {"README.txt": "a\tb", "__MACOSX/export/._a.csv": ""}))

@@ -1,19 +1,29 @@
 import gzip
+from itertools import cycle
 
 import pytest
 
-from tests.read.test_files import archived
-from turnpack import DataError
-from turnpack.read.find_files import find_files
+from tests.formats.samples import QA
+from tests.read.test_files import KINDS, archived
+from turnpack import DataError, source
+
+
+def content(name):
+    """Rows for a data file. A note, a file of an unknown format, and one that a folder may pass over stay empty."""
+    kind = name.lower().removesuffix(".gz").rpartition(".")[2]
+    data = KINDS[kind] if kind in ("jsonl", "json", "csv") and not name.startswith("_") else b""
+    return gzip.compress(data) if name.endswith(".gz") else data
 
 
 @pytest.fixture
 def find(write, tmp_path):
+    """Writes the files, and gives the names of those that rows come from."""
+
     def names(files, *patterns, split=None):
         for name in files.split():
-            write(name, "")
-        found = find_files([str(tmp_path / pattern) for pattern in patterns or [""]], split)
-        return " ".join(file.name.removeprefix(f"{tmp_path}/") for file in found)
+            write(name, content(name))
+        rows = source([tmp_path / pattern for pattern in patterns or [""]], split=split)
+        return " ".join(row.origin.file.removeprefix(f"{tmp_path}/") for row in rows[:: len(QA)])
 
     return names
 
@@ -76,8 +86,7 @@ HELD_OUT = """test.jsonl TEST.JSONL val.jsonl Dev.jsonl eval.jsonl heldout.jsonl
     tests/a.jsonl train_holdout.jsonl train/test.jsonl do_not_train.jsonl valid2.jsonl.gz held.out.jsonl 测试集.jsonl"""
 
 
-@pytest.mark.parametrize("name", HELD_OUT.split())
-@pytest.mark.parametrize("pattern", ["", "**/*.*"])
+@pytest.mark.parametrize(("name", "pattern"), list(zip(HELD_OUT.split(), cycle(["", "**/*.*"]))))
 def test_a_held_out_file_is_left_out_or_refused_unless_it_is_named(find, tmp_path, name, pattern):
     assert find(f"train_chats.jsonl {name}", pattern) == "train_chats.jsonl"
     (tmp_path / "train_chats.jsonl").rename(tmp_path / "chats.jsonl")
@@ -123,11 +132,11 @@ NO_ROWS = {
 
 
 @pytest.mark.parametrize("name", ROWS)
-@pytest.mark.parametrize("pattern", ["", "*"])
-def test_a_file_that_may_hold_rows_is_not_passed_over(find, write, name, pattern):
+def test_a_file_that_may_hold_rows_is_not_passed_over(find, write, name):
     write(name, ROWS[name])
-    with pytest.raises(DataError, match=f"'{name}' may hold rows"):
-        find("part-00000.jsonl", pattern)
+    for pattern in "", "*":
+        with pytest.raises(DataError, match=f"'{name}' may hold rows"):
+            find("part-00000.jsonl", pattern)
     assert find("", "part-*.jsonl") == "part-00000.jsonl"
 
 
@@ -172,30 +181,33 @@ def test_all_gives_the_splits_in_their_usual_order_unless_a_file_is_called_so(fi
     assert find("all.csv", split="all") == "all.csv"
 
 
-@pytest.mark.parametrize("pattern", ["", "*", "**"])
 @pytest.mark.parametrize("other", ["_y.jsonl", ".y.jsonl", "b.xlsx", "a.zip", "b.txt", "b.xls", "b.jsonl.bak"])
-def test_a_file_that_is_passed_over_is_logged(find, caplog, other, pattern):
-    assert find(f"a.jsonl {other}", pattern) == "a.jsonl"
-    assert f"{other!r} is left out" in caplog.text
+def test_a_file_that_is_passed_over_is_logged(find, caplog, other):
+    assert [find(f"a.jsonl {other}", pattern) for pattern in ("", "*", "**")] == ["a.jsonl"] * 3
+    assert caplog.text.count(f"{other!r} is left out") == 3
 
 
-def test_a_file_that_a_folder_passes_over_is_read_by_its_path_or_its_ending(find):
-    assert find("a.jsonl _y.jsonl b.txt c.xlsx", "_y.jsonl", "*.txt", "c.xlsx") == "_y.jsonl b.txt c.xlsx"
+def test_a_file_that_a_folder_passes_over_is_read_by_its_path_or_its_ending(find, write):
+    for name in "_y.jsonl", "b.txt", "c.xlsx":
+        write(name, KINDS[name.partition(".")[2]])
+    assert find("a.jsonl", "_y.jsonl", "*.txt", "c.xlsx") == "_y.jsonl b.txt c.xlsx"
 
 
 def test_a_folder_of_spreadsheets_gives_them_but_not_its_notes(find, write, caplog):
-    write("b.txt", "question\tanswer".encode("utf-16"))
-    assert find("a.xlsx notes.txt") == "a.xlsx b.txt"
+    write("a.xlsx", KINDS["xlsx"])
+    write("b.txt", KINDS["txt"])
+    assert find("notes.txt") == "a.xlsx b.txt"
     assert "'notes.txt'" in caplog.text
 
 
 @pytest.mark.parametrize("pattern", ["data", "data/**/*.jsonl"])
 def test_links_are_followed_once(find, write, tmp_path, caplog, pattern):
-    write("data/a.jsonl", "")
+    write("data/a.jsonl", KINDS["jsonl"])
+    write("b", KINDS["jsonl"])
     links = {"b.jsonl": "../b", "more": "../far", "up": "..", "here": ".", "latest.jsonl": "a.jsonl"}
     for name, target in links.items():
         (tmp_path / "data" / name).symlink_to(target)
-    assert find("b far/c.jsonl", pattern) == "data/a.jsonl data/b.jsonl data/more/c.jsonl"
+    assert find("far/c.jsonl", pattern) == "data/a.jsonl data/b.jsonl data/more/c.jsonl"
     assert "'latest.jsonl'" in caplog.text
     (tmp_path / "data/gone.jsonl").symlink_to("nowhere")
     with pytest.raises(DataError, match=r"'gone\.jsonl' may hold rows"):

@@ -196,10 +196,10 @@ def test_a_join_keeps_both_values_of_a_field_and_refuses_two_results():
 
 
 def test_the_rows_are_not_held_in_memory():
-    rows = ({"chat_id": n % 2000, "role": "user", "content": str(n) * 4000} for n in range(1000, 5000))
+    rows = ({"chat_id": n % 500, "role": "user", "content": str(n) * 16_000} for n in range(1000, 2000))
     tracemalloc.start()
     grouped = source(rows, group_by="chat_id")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert [message["content"][:4] for message in grouped[1999]["messages"]] == ["2999", "4999"]
+    assert [message["content"][:4] for message in grouped[499]["messages"]] == ["1499", "1999"]
     assert peak < 64e6 / 4

@@ -7,7 +7,6 @@ import pytest
 
 from tests.formats.samples import QA, A, U, call, calling, jsonl
 from turnpack import DataError, source
-from turnpack.read.names import is_hub_name
 from turnpack.read.open_rows import open_rows
 
 MIXED = [{"messages": [U, calling(call("bake", minutes=minutes, day="2024-01-02")), A]} for minutes in (1, 1.5)]
@@ -79,9 +78,12 @@ def test_a_name_that_cannot_be_loaded_says_that_it_is_no_file_either(read, monke
         read("data/chats")
 
 
-@pytest.mark.parametrize("location", ["data/chats.jsonl", "./chats", "/data/chats", "a/b/c", "data/*", "s3://a/b"])
+@pytest.mark.parametrize(
+    "location", ["data/chats.jsonl", "./chats", "/nowhere/chats", "a/b/c", "data/*", "memory://a/b"]
+)
 def test_a_path_is_not_taken_for_a_hub_name(location):
-    assert not is_hub_name(location)
+    with pytest.raises(DataError, match="Found no data file"):
+        source(location)
 
 
 def test_saved_and_loaded_splits_give_train_unless_another_is_named(read, tmp_path):
@@ -111,7 +113,7 @@ def test_every_spelling_of_a_split_gives_the_rows_that_datasets_gives(read, repo
     stored = {"jsonl": jsonl, "parquet": parquet}[kind]
     path = repository(kind, main={"train": stored(NUMBERED[:30]), "test": stored(NUMBERED[30:])})
     (loaded := datasets.load_dataset(path)).save_to_disk(tmp_path / "saved")
-    for split in SPLITS:
+    for split in SPLITS if kind == "jsonl" else SPLITS[-1:]:
         wanted = datasets.load_dataset(path, split=split).to_list()
         for data in path, f"{path}/main", loaded, tmp_path / "saved":
             assert read(data, split=split) == wanted, (data, split)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.formats.samples import QA, jsonl
-from turnpack import DataError
+from turnpack import DataError, source
 from turnpack.read import json_files
 from turnpack.read.open_rows import open_rows
 
@@ -26,24 +26,31 @@ FORMS = {
 
 
 def lines_of(path):
-    return [line for block in open_rows(path).blocks() for line in block.lines]
+    return [row.origin.line for row in source(path)]
 
 
-@pytest.mark.parametrize("name", ["rows.json", "rows.jsonl"])
 @pytest.mark.parametrize("form", FORMS)
-def test_json_is_read_however_it_was_saved_and_under_either_extension(read, write, form, name):
-    assert read(write(name, FORMS[form])) == QA
+def test_json_is_read_however_it_was_saved_and_under_either_extension(read, write, form):
+    for name in "rows.json", "rows.jsonl":
+        assert read(path := write(name, FORMS[form])) == list(source(path)) == QA
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 16, 50])
+@pytest.mark.parametrize("size", [1, 3, 16, 50])
 def test_no_row_is_lost_or_repeated_where_a_read_ends(read, write, monkeypatch, size):
     rows = [{"text": 'é\\"😀' * n, "n": [-1.5e10, True, None, n]} for n in range(30)]
+    monkeypatch.setattr(json_files, "_HEAD", 30)
     monkeypatch.setattr(json_files, "BLOCK_BYTES", size)
     assert read(write("a.json", json.dumps(rows))) == rows
     assert read(write("b.json", json.dumps({"v": 1.25e100, "data": rows, "w": 12345}))) == rows
-    monkeypatch.setattr(json_files, "BLOCK_BYTES", size + 2)
-    assert read(path := write("c.jsonl", jsonl(rows).replace("\n", "\n\n"))) == rows
+    assert lines_of(write("c.json", json.dumps(rows, indent=1))) == list(range(2, 272, 9))
+    assert read(path := write("d.jsonl", jsonl(rows).replace("\n", "\n\n"))) == list(source(path)) == rows
     assert lines_of(path) == list(range(1, 60, 2))
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]", '{{"data": [{}]}}'])
+def test_what_python_writes_beyond_json_is_read(write, layout):
+    (row,) = source(write("rows.json", layout.format(json.dumps({"text": "\ud83d", "score": float("nan")}))))
+    assert repr(dict(row)) == "{'text': '\\ud83d', 'score': nan}"
 
 
 def test_only_a_line_feed_ends_a_row(read, write):
@@ -89,7 +96,9 @@ def test_a_bad_byte_in_an_array_spoils_its_own_row_only(read, write):
     [
         (ARRAY[:-1], "line 18: .*end of the file"),
         (ARRAY.replace('"007"', "007"), "line 12: .*not valid JSON"),
-        (ARRAY + ARRAY, "text follows"),
+        (ARRAY.replace("},", "}", 1), "line 6: .*Expecting ','"),
+        (ARRAY + ARRAY, "line 18: .*text follows"),
+        (f'{{"data": {ARRAY}', "line 18: What follows the rows .*not valid JSON"),
         (json.dumps({"data": QA, "system": "Be brief."}), "'system' beside its rows"),
         (f'{{"data": {ARRAY}, "data": {ARRAY}}}', "'data' beside its rows"),
         (ARRAY.encode("utf-16"), "Save the file as UTF-8"),
@@ -115,8 +124,8 @@ def test_each_question_of_a_squad_file_is_a_row(read, write):
 
 
 @pytest.mark.parametrize("start", ["[", '{"data": [', '{"schema": {"fields": {}}, "data": ['])
-def test_a_documents_first_rows_come_before_its_end_is_read(write, start):
-    blocks = open_rows(write("rows.json", start + '{"text": "a"},' * 1500 + "broken")).blocks()
-    assert next(blocks).rows()[0] == {"text": "a"}
-    with pytest.raises(DataError, match="not valid JSON"):
-        list(blocks)
+def test_a_documents_first_rows_come_long_before_its_end_is_read(write, start):
+    text = "a" * 2**16
+    block = next(open_rows(write("rows.json", start + f'{{"text": "{text}"}},' * 100 + "broken")).blocks())
+    assert block.rows()[0] == {"text": text}
+    assert block.progress < 0.5

@@ -4,18 +4,18 @@ import pandas as pd
 import pytest
 
 from tests.formats.samples import QA, TOOL_ROWS, A, U
-from turnpack import DataError
+from turnpack import DataError, source
 from turnpack.read import json_files
 
 INDICES = {"counted": None, "shuffled": [10, 2, 33, 1], "named": list("wxyz")}
 
 
-@pytest.mark.parametrize(("index", "indent"), [("counted", None), ("shuffled", 2), ("named", None), ("named", 2)])
+@pytest.mark.parametrize("index", INDICES)
 @pytest.mark.parametrize("orient", [None, "index", "split", "records", "table"])
-@pytest.mark.parametrize("rows", [QA, TOOL_ROWS * 2, [{"text": text} for text in "abcd"]])
-def test_every_orient_with_names_gives_the_frames_rows(read, write, rows, orient, index, indent):
-    found = read(write("rows.json", pd.DataFrame(rows, INDICES[index]).to_json(orient=orient, indent=indent)))
-    assert [{name: cell for name, cell in row.items() if name != "index"} for row in found] == rows
+def test_every_orient_with_names_gives_the_frames_rows(write, orient, index):
+    for rows, indent in (QA, None), (TOOL_ROWS * 2, 2), ([{"text": text} for text in "abcd"], 2):
+        found = source(write("rows.json", pd.DataFrame(rows, INDICES[index]).to_json(orient=orient, indent=indent)))
+        assert [{name: cell for name, cell in row.items() if name != "index"} for row in found] == rows
 
 
 @pytest.mark.parametrize("orient", [None, "index", "split"])
@@ -25,6 +25,7 @@ def test_columns_need_no_known_names_and_gaps_are_null(read, write, orient):
 
 
 def test_the_limit_on_a_row_is_no_limit_on_a_column(read, write, monkeypatch):
+    monkeypatch.setattr(json_files, "_HEAD", 64)
     monkeypatch.setattr(json_files, "BLOCK_BYTES", 64)
     monkeypatch.setattr(json_files, "MAX_ROW_BYTES", 200)
     assert read(write("rows.json", pd.DataFrame(QA * 99).to_json())) == QA * 99

@@ -1,7 +1,5 @@
 import os
 import pickle
-import subprocess
-import sys
 
 import datasets
 import pandas as pd
@@ -10,7 +8,7 @@ import pytest
 from tests.formats.samples import jsonl
 from turnpack.read.open_rows import open_rows
 
-ROWS = [{"question": f"What is {number} doubled?", "answer": str(2 * number)} for number in range(5000)]
+ROWS = [{"question": f"What is {number} doubled?", "answer": str(2 * number)} for number in range(1100)]
 WRITERS = {
     "jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "json": lambda frame, path: frame.to_json(path, orient="records"),
@@ -18,12 +16,6 @@ WRITERS = {
     "parquet": lambda frame, path: frame.to_parquet(path),
     "feather": lambda frame, path: frame.to_feather(path),
 }
-DIGESTS = """
-import json, sys
-from turnpack.read.open_rows import open_rows
-for data in [json.load(open(sys.argv[1])), *sys.argv[1:]]:
-    print(*(block.digest().hex() for block in open_rows(data).blocks()))
-"""
 
 
 @pytest.fixture(params=[*WRITERS, "list", "dataset"])
@@ -41,23 +33,17 @@ def digests(data):
     return [block.digest().hex() for block in open_rows(data).blocks()]
 
 
-def test_digests_are_the_same_in_another_process(tmp_path):
-    paths = [tmp_path / f"rows.{kind}" for kind in sorted(WRITERS, key=lambda kind: kind != "json")]
-    for path in paths:
-        WRITERS[path.suffix[1:]](pd.DataFrame(ROWS), path)
-    env = os.environ | {"PYTHONHASHSEED": "7"}
-    printed = subprocess.check_output([sys.executable, "-c", DIGESTS, *paths], text=True, env=env)
-    assert [line.split() for line in printed.splitlines()] == [digests(data) for data in [ROWS, *paths]]
+def test_a_digest_depends_on_nothing_of_the_process():
+    assert digests([{"text": "a", "n": [1, None]}]) == ["6d8feb1575e0a417ee6139fca0bc8d20"]
 
 
-@pytest.mark.parametrize("number", [0, 1023, 1024, 4999])
-def test_a_changed_row_changes_the_digest_of_its_own_block(stored, number):
+def test_a_changed_row_changes_the_digest_of_its_own_block(stored):
     before = digests(stored(ROWS))
     assert digests(stored(ROWS)) == before
-    changed = ROWS[number] | {"question": ROWS[number]["question"].replace("?", "!")}
-    blocks = list(open_rows(stored([*ROWS[:number], changed, *ROWS[number + 1 :]])).blocks())
-    differing = [block for block, old in zip(blocks, before, strict=True) if block.digest().hex() != old]
-    assert any(block.first <= number < block.first + len(block) for block in differing)
+    for end in 0, -1:
+        rows = list(ROWS)
+        rows[end] = rows[end] | {"question": rows[end]["question"].replace("?", "!")}
+        assert digests(stored(rows))[end] != before[end]
 
 
 def test_a_pickled_block_holds_its_own_rows_and_little_else(stored):

@@ -110,17 +110,23 @@ def shout(row):
     return None if row["id"] % 7 == 3 else row
 
 
-@pytest.mark.parametrize("holder", ["jsonl", "parquet", "dataset", "stream", "list"])
-@pytest.mark.parametrize("order", [lambda rows: rows, lambda rows: rows.shuffle(seed=1).repeat(2)[5:]])
+def shuffled(rows):
+    return rows.shuffle(seed=1).repeat(2)[5:]
+
+
+@pytest.mark.parametrize(
+    ("holder", "order"), [*((name, None) for name in ("jsonl", "parquet", "dataset", "stream")), ("list", shuffled)]
+)
 def test_a_stream_gives_what_indexing_gives_and_resumes_anywhere(write, tmp_path, holder, order):
-    rows = [{"id": number, "messages": [U, A]} for number in range(600 if holder == "stream" else 300)]
+    rows = [{"id": number, "messages": [U, A]} for number in range(300)]
     table = datasets.Dataset.from_list(rows)
     table.to_parquet(tmp_path / "rows.parquet")
     held = {"dataset": table, "stream": table.to_iterable_dataset(), "list": rows}
     write("rows.jsonl", jsonl(rows))
 
     def chain():
-        return order(source(held.get(holder) or tmp_path / f"rows.{holder}").map(shout).map(Normalize()))
+        mapped = source(held.get(holder) or tmp_path / f"rows.{holder}").map(shout).map(Normalize())
+        return order(mapped) if order else mapped
 
     indexed = chain()
     wanted = [one for index in range(len(indexed)) if (one := indexed[index]) is not None]

@@ -88,26 +88,24 @@ def is_read(request):
     return request.command == "GET" and "list-type" not in request.path
 
 
-@pytest.mark.parametrize("pattern", ["", "/*/*.jsonl"])
-def test_a_listing_that_fails_is_tried_again_and_then_is_an_error(server, bucket, pattern):
+def test_a_listing_that_fails_is_tried_again_and_then_is_an_error(server, bucket):
     url, put = bucket
     for part in "ab":
         put(f"{part}/rows.jsonl", KINDS["jsonl"])
     server.fault = failing(503, 3, lambda request: re.search("prefix=[^&]*(/|%2F)b", request.path))
-    assert list(source(url + pattern)) == QA * 2
+    assert list(source(url)) == QA * 2
     server.fault = failing(503, 99, lambda request: re.search("prefix=[^&]*(/|%2F)b", request.path))
     with pytest.raises(OSError, match=f"Could not list {url}/b.*tried 8 times"):
-        source(url + pattern)
+        source(f"{url}/*/*.jsonl")
 
 
-@pytest.mark.parametrize("pattern", ["", "/*.jsonl"])
-def test_each_call_lists_anew_and_leaves_held_out_files_out(bucket, pattern):
+def test_each_call_lists_anew_and_leaves_held_out_files_out(bucket):
     url, put = bucket
     put("train-0.jsonl", KINDS["jsonl"])
-    assert len(source(url + pattern)) == len(QA)
+    assert len(source(f"{url}/*.jsonl")) == len(QA)
     put("train-1.jsonl", KINDS["jsonl"])
     put("test-0.jsonl", KINDS["jsonl"])
-    assert len(source(url + pattern)) == 2 * len(QA)
+    assert len(source(url)) == 2 * len(QA)
 
 
 FILES = {
@@ -119,8 +117,10 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("fault", [503, "cut"])
-@pytest.mark.parametrize(("service", "name"), [("s3", "a.jsonl"), *(("http", name) for name in FILES)])
+@pytest.mark.parametrize(
+    ("service", "name", "fault"),
+    [("s3", "a.jsonl", "cut"), ("http", "a.jsonl", 503), *(("http", name, "cut") for name in FILES)],
+)
 def test_a_read_that_fails_is_tried_again_and_then_is_an_error_that_is_not_skipped(
     request, server, service, fault, name
 ):

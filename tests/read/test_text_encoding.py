@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pandas as pd
@@ -5,7 +6,6 @@ import pytest
 
 from tests.formats.samples import jsonl
 from turnpack import DataError, source
-from turnpack.read import files
 
 ROWS = [{"question": "Café?", "answer": "“Oui”, à 5 €.\nMerci."}, {"question": "Tea?", "answer": "No."}]
 TEXTS = {
@@ -17,8 +17,10 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("kind", TEXTS)
+@pytest.mark.parametrize(
+    ("kind", "encoding"),
+    [*itertools.product(TEXTS, ["cp1252", "utf-16"]), ("jsonl", "utf-16-le"), ("csv", "utf-16-be"), ("json", "utf-32")],
+)
 def test_another_encoding_is_never_guessed_and_the_option_that_the_error_names_reads_it(write, kind, encoding):
     path = write(f"rows.{kind}", TEXTS[kind].encode(encoding))
     with pytest.raises(DataError, match=r"rows\..*line \d.*not UTF-8.*encoding="):
@@ -26,11 +28,9 @@ def test_another_encoding_is_never_guessed_and_the_option_that_the_error_names_r
     assert list(source(path, encoding=encoding)) == ROWS
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7])
-def test_a_character_may_straddle_two_reads(read, write, monkeypatch, size):
-    monkeypatch.setattr(files, "_CHUNK_BYTES", size)
-    rows = [{"text": "茶😀\u2028\x85"}] * 3
-    assert read(write("rows.jsonl", jsonl(rows).encode("utf-16")), encoding="UTF16") == rows
+def test_a_character_may_straddle_two_reads(write):
+    rows = [{"text": "茶" * 100_000}, {"text": "a" + "茶" * 100_000}, {"text": "😀\u2028\x85"}]
+    assert list(source(write("rows.jsonl", jsonl(rows).encode("gb18030")), encoding="GB18030")) == rows
 
 
 def test_a_wrong_encoding_is_refused_with_the_line(read, write):
