@@ -99,6 +99,9 @@ def _all_parsed(lines: Sequence[bytes]) -> list[Any]:
 
 def _parsed(line: bytes) -> Any:
     """`json` is slower than msgspec, but also reads NaN and half an emoji, and its errors say more."""
+    if len(line) < BLOCK_BYTES:
+        with contextlib.suppress(ValueError, RecursionError):
+            return _decode(line)
     if len(line := line.removesuffix(b"\n")) > MAX_ROW_BYTES:
         raise too_large()
     try:
