@@ -3,6 +3,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := .venv-demo
 DEV := .venv
 
+# Every test and every process that it starts would compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The manual's code and the scripts in examples/, run as a reader would run them.
+DOCS := tests/examples tests/test_docs.py tests/test_tutorial.py tests/test_wheel.py
+
 # Tests that run again on each set of versions in .ci/versions/, and then those for one set alone.
 SHORT := \
 	tests/test_versions.py \
@@ -17,8 +23,6 @@ SHORT_bridge := \
 	tests/adapters/hf/test_images.py \
 	tests/adapters/test_megatron_settings.py \
 	tests/chat/test_loading.py
-# The newest huggingface_hub registers a pytest plugin, which the oldest, laid over it, does not have.
-OPTIONS_oldest := -p no:huggingface_hub
 # Video processors need torchvision. Its build does not match a CPU's torch, so it is kept away from the other tests.
 WITH_TORCHVISION := PYTHONPATH="$(abspath $(DEV)/versions/video):$(abspath tests/support/cpu_torchvision)"
 
@@ -34,7 +38,7 @@ QUICK := \
 	tests/batching/test_trees.py \
 	tests/recipe tests/cli/test_messages.py tests/cli/test_step.py
 
-.PHONY: demo test test-quick test-older test-video test-tunix sweep bench
+.PHONY: demo test test-quick test-docs test-older test-video test-tunix sweep bench
 .PRECIOUS: $(DEV)/versions/%/ready
 
 demo: $(DEMO)/ready
@@ -52,7 +56,10 @@ test: $(DEV)/ready
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	$(DEV)/bin/pytest -q -n 2 --dist loadfile
+	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore ,$(DOCS))
+
+test-docs: $(DEV)/ready
+	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(DOCS)
 
 test-video: $(DEV)/versions/video/ready
 	$(WITH_TORCHVISION) $(DEV)/bin/pytest -q -n 2 --dist loadfile -k video tests/media tests/adapters/hf/test_clips.py
@@ -61,7 +68,7 @@ test-tunix: $(DEV)/versions/tunix/ready
 	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 -W ignore::DeprecationWarning tests/adapters/test_tunix.py
 
 test-%: $(DEV)/versions/%/ready
-	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 --dist loadfile $(OPTIONS_$*) $(SHORT) $(SHORT_$*)
+	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 --dist loadfile $(SHORT) $(SHORT_$*)
 
 sweep: $(DEV)/versions/video/ready
 	$(DEV)/bin/pytest -q -n 2 -o python_files='sweep_*.py'

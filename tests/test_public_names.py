@@ -4,18 +4,18 @@
 """
 
 import dataclasses
+import difflib
 import functools
 import importlib
 import inspect
 import re
-import subprocess
-import sys
 import typing
 from pathlib import Path
 
 import click
 
 import turnpack
+from tests.support import megatron
 from turnpack.batching.dataset import BatchIterator
 from turnpack.cli.main import main
 from turnpack.corpus.report import Count, Report, SourceReport
@@ -69,11 +69,11 @@ def listing():
     yield from flags()
 
 
+@megatron.isolated
 def test_signatures_and_flags_are_as_pinned():
-    printed = subprocess.run(
-        [sys.executable, "-m", "tests.test_public_names"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert printed.stdout.splitlines() == (ROOT / "tests/public_names.txt").read_text().splitlines(), printed.stderr
+    pinned = (ROOT / "tests/public_names.txt").read_text().splitlines()
+    changes = list(difflib.unified_diff(pinned, list(listing()), n=0, lineterm=""))
+    assert not changes, "\n".join(changes)
 
 
 def test_the_reference_page_has_every_public_name_and_flag():
@@ -94,7 +94,5 @@ def test_a_flag_has_the_default_of_the_argument_that_it_sets():
 
 
 if __name__ == "__main__":
-    from tests.support import megatron
-
     megatron.enable()
     print("\n".join(listing()))

@@ -21,12 +21,13 @@ def many(count=23, seed=0):
     return examples(np.random.default_rng(seed).integers(3, 14, count), seed)
 
 
-def llama(attention="sdpa"):
+def llama(attention="sdpa", layers=2):
+    """Only with a second layer does the loss depend on what the untrained tokens attend to."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=VOCAB, initializer_range=0.3, attn_implementation=attention, **sizes)
     return transformers.LlamaForCausalLM(config)
 

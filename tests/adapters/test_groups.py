@@ -1,25 +1,14 @@
-"""From log-probabilities to each group's sums, in torch and JAX, and the DPO examples against TRL."""
+"""From log-probabilities to each group's sums, in torch and JAX."""
 
-import contextlib
-import functools
-import io
-import json
-import runpy
-import sys
-
-import datasets
 import jax
 import numpy as np
 import pytest
 import torch
-import transformers
-import trl
 
-from tests.adapters.samples import ROOT, VOCAB
+from tests.adapters.samples import VOCAB
 from tests.support.architectures import tiny
 from tests.support.models import chat
-from tests.support.tokenizers import merging
-from turnpack import ChatFormat, Example, batches, collate, micro_batches, prepare
+from turnpack import Example, batches, collate, micro_batches, prepare
 from turnpack_adapters import jax as jax_adapter
 from turnpack_adapters import torch as torch_adapter
 from turnpack_adapters.hf import for_model, token_log_probs
@@ -118,7 +107,7 @@ def test_a_batch_without_groups_or_shifted_log_probs_are_refused(corpus, adapter
     [("llama", False, True), ("llama", True, True), ("llama", True, False), ("mamba", False, True)],
 )
 def test_a_models_log_probs_come_back_to_the_batchs_slots_from_any_layout(corpus, kind, shared, packed):
-    model = tiny(kind).requires_grad_(False)
+    model = tiny(kind, num_hidden_layers=2).requires_grad_(False)
     to_model, each = for_model(model), []
     for batch in batches(corpus, seq_len=90, global_batch_size=3, share_prefixes=shared):
         labels = (inputs := to_model(batch, packed=packed)).pop("labels")
@@ -133,64 +122,3 @@ def test_a_models_log_probs_come_back_to_the_batchs_slots_from_any_layout(corpus
     np.testing.assert_allclose(found_sums(each), expected_sums(corpus, alone), rtol=1e-4)
     with pytest.raises(ValueError, match="not made of this batch"):
         token_log_probs(logits, labels, batches(corpus, seq_len=90, global_batch_size=8)[0])
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """A tiny Llama. Its template ends at the stop token, as TRL would also train the line break after that."""
-    folder = tmp_path_factory.mktemp("model")
-    tokenizer = merging(
-        "{% for m in messages %}<|start|>{{ m.role }}<|says|>{{ m.content }}<|end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant<|says|>{% endif %}"
-    )
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, initializer_range=0.3, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return folder
-
-
-PAIRS = {
-    "messages": [json.loads(line) for line in (ROOT / "examples/pairs.jsonl").read_text().splitlines()[:4]],
-    "strings": [
-        {"chosen": "The sky is green.", "rejected": "The sky is grey."},
-        {"chosen": "It is the user", "rejected": "It is the usual"},
-        {"chosen": "One, two, " * 4 + "three.", "rejected": "One, two, " * 4 + "four."},
-    ],
-}
-
-
-@functools.cache
-def trained_by_trl(kind, folder):
-    """A file of pairs, and DPOTrainer's losses in three steps of SGD on all of them."""
-    rows = PAIRS[kind]
-    (path := folder / f"{kind}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    optimizing = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-    config = trl.DPOConfig(
-        str(folder / "run"), per_device_train_batch_size=len(rows), max_steps=3, logging_steps=1, **optimizing, **quiet
-    )
-    trainer = trl.DPOTrainer(str(folder), args=config, train_dataset=datasets.Dataset.from_list(rows))
-    trainer.train()
-    return path, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-@pytest.mark.parametrize("framework", ["torch", "jax"])
-@pytest.mark.parametrize(
-    ("kind", "flag"),
-    [("messages", "--packing=offline"), ("messages", "--packing=none"), ("strings", "--share-prefixes")],
-)
-def test_the_dpo_examples_have_the_losses_of_trls_trainer(folder, monkeypatch, framework, kind, flag):
-    path, expected = trained_by_trl(kind, folder)
-    corpus = prepare(path, ChatFormat.from_pretrained(folder), preferences=True)
-    options = {"packing": "none"} if "none" in flag else {"share_prefixes": "share" in flag}
-    rows = batches(corpus, seq_len=192, global_batch_size=1, **options).steps_per_epoch
-    settings = [f"--model={folder}", "--seq-len=192", f"--batch-size={rows}", "--steps=3", "--learning-rate=0.1"]
-    monkeypatch.setattr(sys, "argv", ["dpo", str(path), flag, *settings])
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(str(ROOT / f"examples/dpo_{framework}.py"))
-    assert expected[2] < expected[0] - 0.02
-    np.testing.assert_allclose(
-        [float(line.split()[-1]) for line in printed.getvalue().splitlines()], expected, atol=2e-5
-    )

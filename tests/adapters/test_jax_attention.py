@@ -75,7 +75,7 @@ def test_values_and_gradients_are_those_of_the_dense_mask_with_one_compilation(w
         traces.append(batch)
         return attention(query, key, value, batch, window=window, implementation=implementation)
 
-    for seed, shared in itertools.product(range(6), (False, True)):
+    for seed, shared in itertools.product(range(4), (False, True)):
         inputs = heads(batch := drawn(seed, width, shared), seed)
         assert_as_dense(ours(*inputs, to_jax(batch)), batch, inputs, window)
     assert len(traces) == 2

@@ -1,6 +1,3 @@
-import runpy
-import sys
-
 import grain
 import numpy as np
 import pytest
@@ -9,9 +6,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import turnpack
-from tests.adapters.samples import ROOT, examples, llama, many
-from tests.support import images, models
-from tests.support.torchrun import on_two_ranks
+from tests.adapters.samples import examples, llama, many
+from tests.support import images
 from turnpack_adapters.hf import for_model
 from turnpack_adapters.torch import Prefetcher, to_torch
 
@@ -108,26 +104,3 @@ def test_the_prefetcher_raises_at_the_bad_batch_and_does_not_pass_over_it():
         with pytest.raises(ValueError, match="the token 9999"):
             next(prefetcher)
     assert prefetcher.step == 1
-
-
-def test_the_example_has_the_same_losses_alone_and_on_two_torchrun_ranks(tmp_path, monkeypatch, capsys):
-    import transformers
-
-    tokenizer = models.tokenizer(models.SMOLLM)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(
-        tmp_path
-    )
-    tokenizer.save_pretrained(tmp_path)
-    script = [str(ROOT / "examples" / "train_torch.py"), "--model", str(tmp_path), "--seq-len", "128", "--steps", "3"]
-
-    monkeypatch.setattr(sys, "argv", script)
-    runpy.run_path(script[0], run_name="__main__")
-    alone = capsys.readouterr().out
-
-    def losses(output):
-        return [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step ")]
-
-    assert len(losses(alone)) == 3
-    assert losses(on_two_ranks(*script)) == pytest.approx(losses(alone), abs=2e-4)

@@ -3,18 +3,13 @@
 import dataclasses
 import json
 import pickle
-import runpy
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from tokenizers import pre_tokenizers
 
 import turnpack
-from tests.support import models
 from tests.support.models import template
 from tests.support.rollouts import ASKED, TOOLS, call, ids_of, results, trained
 from tests.support.tokenizers import TOOLS_LAST, bytewise, custom, merging, sentencepiece, stock
@@ -223,13 +218,3 @@ def test_the_formats_settings_hold_for_every_prompt():
 def test_what_would_be_lost_is_refused(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()
-
-
-def test_the_example_takes_a_policy_step_on_the_probabilities_that_it_sampled_with(monkeypatch, tmp_path):
-    """With SmolLM2's tokenizer and small random weights. The sweep runs the real ones."""
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=49152, **sizes)).save_pretrained(tmp_path)
-    models.tokenizer(models.SMOLLM).save_pretrained(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["rl_loop.py", "--model", str(tmp_path), "--group", "2", "--max-tokens", "2"])
-    made = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "rl_loop.py"))
-    assert (made["weights"].sum(), made["drift"] < 1e-3) == (4, True)

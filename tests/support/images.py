@@ -5,7 +5,7 @@ import functools
 import transformers
 from PIL import Image, ImageDraw
 
-from tests.support.models import SMOLLM, SMOLVLM, template
+from tests.support.models import SMOLVLM, small_tokenizer, template
 
 
 def drawing(size=(64, 48), colour="red"):
@@ -28,7 +28,7 @@ class Qwen2VLImagesOnly(transformers.Qwen2VLProcessor):
 
 
 def tokenizer_with(tokens, **options):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, **options)
+    tokenizer = small_tokenizer(**options)
     tokenizer.add_special_tokens({"additional_special_tokens": tokens})
     return tokenizer
 

@@ -4,10 +4,13 @@ Those change a process for good, so tests go through `isolated`, which runs them
 """
 
 import atexit
-import concurrent.futures
 import functools
+import gc
 import importlib
 import multiprocessing
+import traceback
+
+import pytest
 
 
 def enable():
@@ -21,25 +24,37 @@ def isolated(test):
 
     @functools.wraps(test)
     def outside(**arguments):
-        _process().submit(_inside, test.__module__, test.__name__, arguments).result()
+        _connection().send((test.__module__, test.__name__, arguments))
+        if failure := _connection().recv():
+            pytest.fail(failure, pytrace=False)
 
     return outside
 
 
 @functools.cache
-def _process():
-    pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_start)
-    atexit.register(pool.shutdown)
-    return pool
+def _connection():
+    """An executor would leave a thread behind, and with one, `prepare` no longer forks in the tests that follow."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs,))
+        process.start()
+    atexit.register(process.kill)
+    return ours
 
 
-def _start():
+def _serve(connection):
     from tests.support import models
     from turnpack import ChatFormat
 
+    gc.set_threshold(100_000)
     enable()
+    gc.freeze()
     ChatFormat.from_pretrained = models.loading_once(ChatFormat.from_pretrained)
-
-
-def _inside(module, name, arguments):
-    getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+    while True:
+        module, name, arguments = connection.recv()
+        try:
+            getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+        except (Exception, SystemExit, pytest.fail.Exception):
+            connection.send(traceback.format_exc())
+        else:
+            connection.send(None)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,25 @@ def tokenizer(name):
     return AutoTokenizer.from_pretrained(name)
 
 
+def small_tokenizer(**options):
+    """A new tokenizer with SmolLM2's template and its first 2,048 tokens. It loads at once, and makes small logits."""
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    whole = tokenizer(SMOLLM)
+    named = {name: str(getattr(whole, name)) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    core = Tokenizer.from_str(_first_tokens(2048))
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=whole.chat_template, **named | options)
+
+
+@functools.cache
+def _first_tokens(count):
+    whole = json.loads(tokenizer(SMOLLM).backend_tokenizer.to_str())
+    kept = {token: number for token, number in whole["model"]["vocab"].items() if number < count}
+    merges = [pair for pair in whole["model"]["merges"] if "".join(pair) in kept]
+    return json.dumps(whole | {"model": whole["model"] | {"vocab": kept, "merges": merges}})
+
+
 @functools.cache
 def chat(name=SMOLLM, template_name=None, **options):
     from turnpack import ChatFormat
@@ -45,6 +65,7 @@ _LOADED = {}
 def loading_once(from_pretrained):
     """`ChatFormat.from_pretrained` for tests that name one Hub model many times. Folders and files are read anew."""
 
+    @functools.wraps(from_pretrained)
     def load(name, **options):
         if name not in (SMOLLM, SMOLVLM) or options.get("template"):
             return from_pretrained(name, **options)

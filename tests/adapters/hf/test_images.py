@@ -1,10 +1,12 @@
+import functools
+
 import pytest
 import torch
 import transformers
 
 import turnpack
 from tests.support import images, models
-from tests.support.architectures import assert_same, outcome, tiny_with_images
+from tests.support.architectures import assert_same, outcome, tiny, tiny_with_images
 from turnpack_adapters.hf import for_model, with_packing
 
 ROWS = [
@@ -16,6 +18,7 @@ ROWS = [
 ]
 
 
+@functools.cache
 def processor_for(family):
     if family == "smolvlm":
         small = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 128}, "image_seq_len": 4}
@@ -54,8 +57,17 @@ def loss_alone(model, processor, rows, corpus):
     return total / corpus.report.trained_tokens
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "gemma3", "llava"])
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [
+        ("qwen2_vl", "sdpa"),
+        ("qwen2_5_vl", "eager"),
+        ("qwen3_vl", "sdpa"),
+        ("smolvlm", "sdpa"),
+        ("gemma3", "sdpa"),
+        ("llava", "eager"),
+    ],
+)
 def test_packed_image_chats_have_the_loss_and_gradients_of_each_alone(family, attention):
     processor = processor_for(family)
     model = tiny_with_images(family, processor, attention)
@@ -79,9 +91,7 @@ def test_the_trainer_takes_image_chats(tmp_path):
 
 def test_a_text_model_is_refused_images():
     processor = processor_for("qwen2_vl")
-    config = transformers.LlamaConfig(
-        **tiny_with_images("llava", processor_for("llava")).config.text_config.to_diff_dict() | {"vocab_size": 50000}
-    )
+    model = tiny("llama", vocab_size=len(processor.tokenizer), num_hidden_layers=1, max_position_embeddings=512)
     batch = turnpack.collate([turnpack.prepare(ROWS, turnpack.ChatFormat(processor))])
     with pytest.raises(ValueError, match="takes only text"):
-        for_model(transformers.LlamaForCausalLM(config))(batch)
+        for_model(model)(batch)

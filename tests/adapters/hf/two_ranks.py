@@ -1,6 +1,11 @@
-"""What `test_two_ranks.py` runs on each of two ranks. It prints the name of each check that has passed."""
+"""What `test_two_ranks.py` runs on each of two ranks. It prints the name of each check that has passed.
+
+The ranks are forks of one process, so that torch and transformers are imported once.
+"""
 
 import copy
+import gc
+import os
 import sys
 from pathlib import Path
 
@@ -27,7 +32,7 @@ def own_batch():
 
 def trainers(folder):
     for base, kind in ("Trainer", "mamba"), ("SFTTrainer", "llama"):
-        model = tiny(kind)
+        model = tiny(kind, num_hidden_layers=2)
         expected = outcome(model, loss_one_by_one(model, weighted()))
         sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 5}
         more = {"compute_metrics": lambda seen: {"trained": (seen.label_ids != -100).sum()}}
@@ -84,12 +89,12 @@ def train(model, losses):
 def with_lora():
     import peft
 
-    return peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+    return peft.get_peft_model(llama(layers=1), peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
 
 
 def sharded(_):
-    models = [llama(), tiny("llama", tie_word_embeddings=True), *([with_lora()] if LATEST else [])]
-    hybrid = tiny("lfm2", full_attn_idxs=[1])  # which raises on some trials
+    models = [tiny("llama", tie_word_embeddings=True, num_hidden_layers=2), *([with_lora()] if LATEST else [])]
+    hybrid = tiny("lfm2", full_attn_idxs=[1], num_hidden_layers=2)  # which raises on some trials
     for model in *models, hybrid:
         reference, (batch, total) = copy.deepcopy(model), own_batch()
         before = list(shard(model).parameters())
@@ -104,11 +109,11 @@ def sharded(_):
 
 def sharded_scores(_):
     """The output layer is sharded on its own, and the ranks differ in their number of chunks."""
-    reference, some = tiny("llama", vocab_size=2**16, num_hidden_layers=1), examples([300, 9])
-    model, batch = copy.deepcopy(reference), turnpack.collate([[some[dist.get_rank()]]], seq_len=310)
+    reference, some = tiny("llama", vocab_size=2**14, num_hidden_layers=1), examples([1200, 9])
+    model, batch = copy.deepcopy(reference), turnpack.collate([[some[dist.get_rank()]]], seq_len=1210)
     fully_shard(model.lm_head)
     shard(model).gradient_checkpointing_enable()
-    train(model, (2 * score(model, batch).loss(155) for _ in range(2)))
+    train(model, (2 * score(model, batch).loss(605) for _ in range(2)))
     train(reference, (loss_one_by_one(reference, some) for _ in range(2)))
     assert_same_parameters(model, reference)
 
@@ -134,7 +139,7 @@ def sharded_gate(_):
             own = self.model.embed_tokens(input_ids)
             return super().forward(inputs_embeds=own + self.gate * own.cumsum(1), **options)
 
-    model = shard(Gated(llama().config))
+    model = shard(Gated(llama(layers=1).config))
     assert "position_ids" not in for_model(model)(own_batch()[0])
     assert not model.gate.full_tensor().any()
 
@@ -164,17 +169,16 @@ def media_cases():
 
 def media_on_one_rank(_):
     steps = [(0, 3), (0, 1), (2, 3), (1, 2)]  # the row of each rank
-    for reference, processor, rows, loss_alone in media_cases():
-        chat, untrained = turnpack.ChatFormat(processor), copy.deepcopy(reference)
+    wrappers = shard, torch.nn.parallel.DistributedDataParallel, shard
+    for (reference, processor, rows, loss_alone), wrap in zip(media_cases(), wrappers, strict=True):
+        chat, model = turnpack.ChatFormat(processor), wrap(copy.deepcopy(reference))
         corpora = [turnpack.prepare([rows[index] for index in step], chat) for step in steps]
         pairs = zip(steps, corpora, strict=True)
         train(reference, (loss_alone(reference, processor, [rows[i] for i in step], corpus) for step, corpus in pairs))
-        for wrap in torch.nn.parallel.DistributedDataParallel, shard:
-            model = wrap(copy.deepcopy(untrained))
-            to_model = for_model(model)
-            own = [(turnpack.collate([[c[dist.get_rank()]]]), c.report.trained_tokens) for c in corpora]
-            train(model, (model(**to_model(b)).loss * 2 * b["loss_weights"].sum() / total for b, total in own))
-            assert_same_parameters(model, reference)
+        to_model = for_model(model)
+        own = [(turnpack.collate([[c[dist.get_rank()]]]), c.report.trained_tokens) for c in corpora]
+        train(model, (model(**to_model(b)).loss * 2 * b["loss_weights"].sum() / total for b, total in own))
+        assert_same_parameters(model, reference)
 
 
 def media_beside_trees(_):
@@ -207,10 +211,17 @@ def media_in_the_trainer(folder):
 CHECKS = [replicated, replicated_scores, sharded, sharded_scores, sharded_gate, trainers, resuming, save_runs]
 CHECKS += [sharded_trainer, media_on_one_rank, media_beside_trees, media_in_the_trainer] if LATEST else []
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+
+def run_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    dist.init_process_group("gloo", (folder / "rendezvous").as_uri(), rank=rank, world_size=2)
     for check in CHECKS:
-        check(Path(sys.argv[1]))
+        check(folder)
         print(f"passed: {check.__name__}\n", end="", flush=True)
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    torch.multiprocessing.start_processes(run_rank, [Path(sys.argv[1])], nprocs=2, start_method="fork")

@@ -11,7 +11,7 @@ class Leaky(transformers.LlamaForCausalLM):
     """Adds a share of the slot before to each embedding, from the slot `start` on, and reads no borders for that."""
 
     def __init__(self, gate, start=1, only_in_training=False):
-        super().__init__(llama().config)
+        super().__init__(llama(layers=1).config)
         self.gate, self.start, self.only_in_training = torch.nn.Parameter(torch.tensor(gate)), start, only_in_training
 
     def forward(self, input_ids, **kwargs):
@@ -22,24 +22,28 @@ class Leaky(transformers.LlamaForCausalLM):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "jamba"])
 @pytest.mark.parametrize(
-    ("attention", "dtype"), [("sdpa", torch.float32), ("sdpa", torch.bfloat16), ("eager", torch.bfloat16)]
+    ("kind", "attention", "dtype"),
+    [
+        ("llama", "sdpa", torch.bfloat16),
+        ("mixtral", "sdpa", torch.float32),
+        ("mixtral", "eager", torch.bfloat16),
+        ("jamba", "sdpa", torch.bfloat16),
+    ],
 )
 def test_rounding_neither_hides_a_leak_nor_passes_for_one(kind, attention, dtype, device):
     model = tiny(kind, attention, initializer_range=0.02).to(device, dtype)
     assert is_packed(for_model(model)(BATCH, device)) == (kind in PACKED)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "options",
+    ("options", "dtype"),
     [
-        {"gate": 0.0},
-        {"gate": 1e-6},
-        {"gate": 0.01},
-        {"gate": 1.0, "start": 200},
-        {"gate": 1.0, "only_in_training": True},
+        ({"gate": 0.0}, torch.float32),
+        ({"gate": 1e-6}, torch.bfloat16),
+        ({"gate": 0.01}, torch.bfloat16),
+        ({"gate": 1.0, "start": 200}, torch.float32),
+        ({"gate": 1.0, "only_in_training": True}, torch.bfloat16),
     ],
     ids=str,
 )

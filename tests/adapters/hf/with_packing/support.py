@@ -29,7 +29,7 @@ def make(base, folder, model=None, train=None, held_out=None, more=None, seq_len
         kind, args = trl.SFTTrainer, trl.SFTConfig(str(folder), **PLAIN | {"bf16": False} | options)
         more = {"processing_class": bytewise(""), **(more or {})}
     data = {"train_dataset": weighted() if train is None else train, "eval_dataset": held_out}
-    return with_packing(kind)(model=model or llama(), args=args, seq_len=seq_len, **data, **more or {})
+    return with_packing(kind)(model=model or llama(layers=1), args=args, seq_len=seq_len, **data, **more or {})
 
 
 def weights_of(model):

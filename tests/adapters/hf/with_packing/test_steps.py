@@ -94,7 +94,8 @@ def test_the_steps_of_a_batches_are_the_trainers(tmp_path, settings, options, pi
         examples = [corpus[index] for row in whole.indices(step) for index in row]
         assert list(itertools.chain(*seen[step * pieces : (step + 1) * pieces])) == trained_in(examples)
         assert trainer.origins(step) == whole.origins(step)
-        assert trainer.state.log_history[step]["loss"] == pytest.approx(loss_one_by_one(llama(), examples).item(), 1e-4)
+        expected = loss_one_by_one(llama(layers=1), examples).item()
+        assert trainer.state.log_history[step]["loss"] == pytest.approx(expected, 1e-4)
     assert trainer.args.max_steps == options.get("max_steps", -1)
 
 

@@ -100,7 +100,7 @@ def test_a_loss_function_that_takes_the_mean_itself_is_refused(tmp_path):
 
 def test_sft_trainers_defaults_and_its_own_ways_to_mask_and_pack_do_no_harm(tmp_path):
     options = {"assistant_only_loss": True, "packing": True, "max_length": 4, "bf16": True, "eval_strategy": "steps"}
-    expected = loss_one_by_one(llama(), weighted()).item()
+    expected = loss_one_by_one(llama(layers=1), weighted()).item()
     trainer = make("SFTTrainer", tmp_path, held_out=weighted(), max_steps=1, per_device_train_batch_size=16, **options)
     assert trainer.train().training_loss == pytest.approx(expected, rel=0.01)
 
@@ -133,7 +133,7 @@ def test_a_subclass_that_passes_its_arguments_on_keeps_its_own(tmp_path):
             self.colour = colour
 
     args = transformers.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True, report_to=[])
-    trainer = with_packing(Mine)(llama(), args, None, weighted(), seq_len=16, colour="red")
+    trainer = with_packing(Mine)(llama(layers=1), args, None, weighted(), seq_len=16, colour="red")
     assert (trainer.colour, trainer.train().global_step) == ("red", 1)
 
 
