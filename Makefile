@@ -38,7 +38,7 @@ QUICK := \
 	tests/batching/test_trees.py \
 	tests/recipe tests/cli/test_messages.py tests/cli/test_step.py
 
-.PHONY: demo test test-quick test-docs test-older test-video test-tunix sweep bench
+.PHONY: demo lint types test test-code test-quick test-docs test-older test-video test-tunix sweep bench
 .PRECIOUS: $(DEV)/versions/%/ready
 
 demo: $(DEMO)/ready
@@ -47,15 +47,21 @@ demo: $(DEMO)/ready
 
 test-older: test-video test-tunix test-oldest test-bridge
 
-test-quick: $(DEV)/ready
-	$(DEV)/bin/ruff check .
-	$(DEV)/bin/ruff format --check .
+test-quick: lint
 	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(QUICK)
 
-test: $(DEV)/ready
+# mypy uses one core, so it runs beside pytest.
+test: lint
+	$(MAKE) --no-print-directory --jobs 2 types test-code
+
+lint: $(DEV)/ready
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
+
+types: $(DEV)/ready
 	$(DEV)/bin/mypy
+
+test-code: $(DEV)/ready
 	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore ,$(DOCS))
 
 test-docs: $(DEV)/ready

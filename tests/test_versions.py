@@ -2,20 +2,20 @@
 
 import json
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
 import datasets
 import pytest
 import transformers
+from click.testing import CliRunner
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 import turnpack
 from tests.support import images, models, tokenizers
 from tests.support.masks import TOOLS, answer, calling, exchanges, result, trained, user
+from turnpack.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 CHATS = ROOT / "examples" / "chats.jsonl"
@@ -114,5 +114,5 @@ def test_a_processor_serves_text_and_images_or_names_the_version_that_they_need(
 
 
 def test_the_command_runs():
-    command = [sys.executable, "-m", "turnpack", "stats", CHATS, "--model", models.SMOLLM, "--seq-len", "256"]
-    assert "40 rows read" in subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
+    command = ["stats", str(CHATS), "--model", models.SMOLLM, "--seq-len", "256"]
+    assert "40 rows read" in CliRunner().invoke(main, command, catch_exceptions=False).stdout

@@ -427,9 +427,9 @@ def plain_chats():
 def test_the_collate_function_equals_bridges_but_for_the_newline_after_the_stop_token(options):
     from megatron.bridge.data.collators import sft
 
-    tokenizer = models.tokenizer(models.SMOLLM)
+    tokenizer = models.small_tokenizer()
     ours = text_chat_collate_fn(plain_chats(), tokenizer, **options)
-    theirs = sft.text_chat_collate_fn(plain_chats(), models.tokenizer.__wrapped__(models.SMOLLM), **options)
+    theirs = sft.text_chat_collate_fn(plain_chats(), models.small_tokenizer(), **options)
     after_stop = (theirs["tokens"] == tokenizer.eos_token_id) & (theirs["loss_mask"] > 0)
     assert set(tokenizer.batch_decode(theirs["labels"][after_stop][:, None])) == {"\n"}
     theirs["loss_mask"][after_stop], theirs["labels"][after_stop] = 0, options.get("ignore_index", -100)
@@ -555,10 +555,11 @@ def test_bridges_reader_gives_back_the_exported_targets(multiple, fixed, tmp_pat
 
 
 @isolated
-def test_the_example_lowers_the_loss_along_each_path():
+def test_the_example_lowers_the_loss_along_each_path(tmp_path):
+    models.small_tokenizer().save_pretrained(tmp_path)
     script = str(ROOT / "examples" / "train_megatron.py")
     with contextlib.redirect_stdout(io.StringIO()) as output, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", [script, "--steps", "3", "--compare"])
+        patch.setattr(sys, "argv", [script, "--model", str(tmp_path), "--steps", "3", "--compare"])
         runpy.run_path(script, run_name="__main__")
     losses = np.array([line.split()[1:] for line in output.getvalue().splitlines()[-3:]], float)
     assert losses.shape == (3, 6)

@@ -401,7 +401,7 @@ def test_the_flags_that_are_checked_are_megatrons_own():
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_the_collate_function_follows_later_changes_to_the_tokenizer(wrapped):
     class Wrapper:
-        tokenizer = models.tokenizer.__wrapped__(models.SMOLLM)
+        tokenizer = models.small_tokenizer()
 
     tokenizer = Wrapper.tokenizer
     given = Wrapper() if wrapped else tokenizer

@@ -47,11 +47,11 @@ def tiny(kind, attention="eager", **own):
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32).train()
 
 
-def tiny_with_images(family, processor, attention="sdpa"):
+def tiny_with_images(family, processor, attention="sdpa", layers=2):
     """A vision-language model that suits `tests.support.images.processor`."""
     ids = processor.tokenizer.convert_tokens_to_ids
-    text = {"vocab_size": len(processor.tokenizer), "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": None}
+    text = {"vocab_size": len(processor.tokenizer), "hidden_size": 32, "intermediate_size": 24, "pad_token_id": None}
+    text |= {"num_hidden_layers": layers, "num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     if family == "smolvlm":
         options = {"image_token_id": ids("<image>"), "scale_factor": 4, "pad_token_id": None}
@@ -89,10 +89,10 @@ def tiny_with_images(family, processor, attention="sdpa"):
     return model.train()
 
 
-def tiny_with_audio(family, processor):
+def tiny_with_audio(family, processor, layers=2):
     """A model that suits `tests.support.clips.audio_processor`."""
     size = len(processor.tokenizer)
-    text = {"vocab_size": size, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
+    text = {"vocab_size": size, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": layers}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
     torch.manual_seed(0)
     if family == "qwen2_audio":

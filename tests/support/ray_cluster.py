@@ -22,6 +22,9 @@ from turnpack_adapters.ray import RayWorkers
 
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _NODE = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 2**27}
+_TURNPACK_WITHOUT_TORCH = (  # `python -m turnpack`, in which transformers would take long to import torch
+    "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('turnpack', run_name='__main__')"
+)
 
 
 def start(scratch):
@@ -76,7 +79,7 @@ def main(folder, isolated):
             print(f"{type(error).__name__}: {error}")
         turnpack.prepare(folder / "table.csv", chat, group_by="id", out=folder / "grouped", workers=RayWorkers())
         options = ["--model", folder / "model", "--out", folder / "command", "--ray", address]
-        subprocess.run([sys.executable, "-m", "turnpack", "prepare", data, *options], check=True)
+        subprocess.run([sys.executable, "-c", _TURNPACK_WITHOUT_TORCH, "prepare", data, *options], check=True)
         second.kill_all_processes(check_alive=False)
 
 

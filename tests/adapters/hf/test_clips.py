@@ -75,14 +75,15 @@ def test_a_model_that_hears_padding_gets_none_or_is_refused():
 
 def test_a_model_that_would_pass_over_the_audio_is_refused():
     processor = audio_processor("qwen2_audio")
-    model = tiny_with_images("llava", processor)
+    model = tiny_with_images("llava", processor, layers=1)
     with pytest.raises(ValueError, match="`input_features`, which this LlavaForConditionalGeneration does not read"):
         for_model(model)(turnpack.collate([turnpack.prepare(SOUNDS, turnpack.ChatFormat(processor))]))
 
 
 def test_the_trainer_takes_audio(tmp_path):
     processor = audio_processor("qwen2_audio")
-    model, corpus = tiny_with_audio("qwen2_audio", processor), turnpack.prepare(SOUNDS, turnpack.ChatFormat(processor))
+    model = tiny_with_audio("qwen2_audio", processor, layers=1)
+    corpus = turnpack.prepare(SOUNDS, turnpack.ChatFormat(processor))
     expected = loss_alone(model, processor, SOUNDS, corpus).item()
     args = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no")
     trainer = with_packing(transformers.Trainer)(model, args, train_dataset=corpus, seq_len=128)

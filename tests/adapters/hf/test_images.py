@@ -82,7 +82,8 @@ def test_packed_image_chats_have_the_loss_and_gradients_of_each_alone(family, at
 
 def test_the_trainer_takes_image_chats(tmp_path):
     processor = processor_for("qwen2_vl")
-    model, corpus = tiny_with_images("qwen2_vl", processor), turnpack.prepare(ROWS, turnpack.ChatFormat(processor))
+    model = tiny_with_images("qwen2_vl", processor, layers=1)
+    corpus = turnpack.prepare(ROWS, turnpack.ChatFormat(processor))
     expected = loss_alone(model, processor, ROWS, corpus).item()
     args = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no")
     trainer = with_packing(transformers.Trainer)(model, args, train_dataset=corpus, seq_len=128)

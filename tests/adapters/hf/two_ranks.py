@@ -162,9 +162,9 @@ def media_cases():
     """Each has rows of text at 0 and -1, and rows with media between them."""
     for family in "qwen2_vl", "llava":
         processor, rows = test_images.processor_for(family), [test_images.ROWS[index] for index in (0, 1, 3, 2)]
-        yield tiny_with_images(family, processor), processor, rows, test_images.loss_alone
+        yield tiny_with_images(family, processor, layers=1), processor, rows, test_images.loss_alone
     processor = audio_processor("qwen2_audio")
-    yield tiny_with_audio("qwen2_audio", processor), processor, test_clips.SOUNDS, test_clips.loss_alone
+    yield tiny_with_audio("qwen2_audio", processor, layers=1), processor, test_clips.SOUNDS, test_clips.loss_alone
 
 
 def media_on_one_rank(_):
