@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from turnpack.errors import DataError, explain
@@ -74,6 +74,15 @@ def parse_json(text: str, what: str) -> Any:
         raise too_deep() from None
     except ValueError:
         raise _long_number(what) from None
+
+
+def json_writer(*, ensure_ascii: bool, sort_keys: bool) -> Callable[[Any], str]:
+    """`json.dumps` with these options. That builds this anew for each value, which takes longer than a small one."""
+    escape = json.encoder.encode_basestring_ascii if ensure_ascii else json.encoder.encode_basestring
+    write = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+        None, json.JSONEncoder().default, escape, None, ": ", ", ", sort_keys, False, True
+    )
+    return lambda value: "".join(write(value, 0))
 
 
 def _long_number(what: str) -> DataError:

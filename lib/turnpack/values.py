@@ -1,6 +1,7 @@
 """The values that pass between the steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any, Literal, NamedTuple, NotRequired, Self, TypeAlias, TypedDict, TypeVar, cast
@@ -29,6 +30,7 @@ MediaSource: TypeAlias = MediaFile | tuple[MediaFile, ...]
 """One file or, for a video that is given as a list of frames, the file of each."""
 
 _Member = TypeVar("_Member")
+_Tuple = TypeVar("_Tuple", bound=tuple[Any, ...])
 
 _MAX_ID = 2**31 - 1
 _NO_EXTRAS: Extras = {}
@@ -38,6 +40,11 @@ ORIGIN = "_origin"
 
 CARRIED = "_carried"
 """Likewise for its side of a preference pair, and the names of its extras."""
+
+
+def from_fields(kind: type[_Tuple]) -> Callable[[Iterable[Any]], _Tuple]:
+    """As a NamedTuple's `_make`, in half the time. It is for values that are made for each row, and checks nothing."""
+    return functools.partial(tuple.__new__, kind)
 
 
 class Message(TypedDict):

@@ -29,11 +29,13 @@ from turnpack.options import History, TrainOn
 from turnpack.pipeline import Stage, Transform
 from turnpack.tokens.cut import Truncate
 from turnpack.tokens.weights import Mask
+from turnpack.values import from_fields
 
 _Choices: TypeAlias = dict[TrainOn | None, list[list[Rendered]]]
 """By `train_on`, the renderings of each of a row's sides. Most rows are the same for any, which is `None`."""
 
 SPLIT = Note("split where the template rewrites history")
+_new_label = from_fields(Label)
 
 
 class _Made(NamedTuple):
@@ -74,12 +76,17 @@ class Render(Stage, Transform):
     def run(self, block: Iterable[Item], ledger: Ledger) -> Texts | None:
         items = _paired(list(block), self, ledger)
         renderings = Renderings(self.chat, [item.read.conversation for item in items])
-        routine, made = self._routine(renderings), _Made([], [], [])
-        for number, item in enumerate(items):
-            if number in routine and not (item.read.preference or item.reading.extras):
-                self._add_routine(number, item, made, ledger)
-            elif sides := _sides(items, number):
-                self._add_row(renderings, number, sides, made, ledger)
+        routine, made, has_bare = self._routine(renderings), _Made([], [], []), False
+        for number, (row, read, reading) in enumerate(items):
+            if number not in routine or read.preference or reading.extras:
+                if sides := _sides(items, number):
+                    self._add_row(renderings, number, sides, made, ledger)
+            elif (is_bare := not (read.notes or other_columns(read.conversation))) and has_bare:
+                made.labels.append(_new_label((row, {}, None)))  # the first such row has told the ledger all
+                made.chosen.append(number)
+            else:
+                self._add_routine(number, items[number], made, ledger)
+                has_bare = has_bare or is_bare
         return Texts(renderings.runs(made.chosen), Trail(made.labels, made.faults)) if made.chosen else None
 
     def before(self, later: Sequence[Stage]) -> Self:
@@ -106,13 +113,13 @@ class Render(Stage, Transform):
 
         Those of a group have the same flags and the same blank messages, so its first speaks for all.
         """
-        routine, missing = set(renderings.complete), internals_of(self.chat).encoder.coverage.missing
+        routine, coverage = set(renderings.complete), internals_of(self.chat).encoder.coverage
         for group in renderings.groups:
             messages = renderings.conversations[group.numbers[0]]["messages"]
             if not self._are_routine(group.flags) or losses.has_blank(messages):
                 routine.difference_update(group.numbers)
-            elif missing("\n".join(group.texts)) is not None:
-                lacking = (missing(text) is not None for text in group.texts)
+            elif not coverage.is_complete and coverage.missing("\n".join(group.texts)) is not None:
+                lacking = (coverage.missing(text) is not None for text in group.texts)
                 routine.difference_update(itertools.compress(group.numbers, lacking))
         return routine
 
@@ -121,7 +128,7 @@ class Render(Stage, Transform):
 
     def _add_routine(self, whole: int | Rendered, item: Item, made: _Made, ledger: Ledger) -> None:
         try:
-            made.labels.append(Label(item.row, account(item, (), self.ignore, ledger)))
+            made.labels.append(_new_label((item.row, account(item, (), self.ignore, ledger), None)))
             made.chosen.append(whole)
         except RowError as error:
             ledger.fault(error, item.row, item.reading.finder)

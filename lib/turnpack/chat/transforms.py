@@ -127,6 +127,6 @@ def _needs_several(count: int, is_split: bool) -> DataError | TemplateError:
         )
     return DataError(
         "The row is a tree whose `replies` branch, so it holds several conversations. Use prepare() or chain(), which "
-        "train them all, or keep one reply at each branch with a maker=, as docs/data.md shows.",
+        "train them all, or keep one reply at each branch with a maker=.",
         reason="tree that branches",
     )

@@ -1,6 +1,7 @@
 """Columns that stand beside a row's turns: a system prompt, tools, variables, weights, and the user's `extras=`."""
 
 import contextlib
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -92,10 +93,11 @@ def settle_tools(cells: dict[str, Any], first: Mapping[str, Any], notes: list[No
     tools = normalize_tools(given := cells.pop("tools", None), "`tools`", notes)
     if "functions" in cells:
         functions = normalize_tools(cells.pop("functions"), "`functions`", notes)
-        tools += [function for function in functions if tool_name(function) not in map(tool_name, tools)]
+        further = [function for function in functions if tool_name(function) not in map(tool_name, tools)]
+        tools = tools + further if tools else functions
     if tools and first["role"] == "system" and "<tools>" in (text := word(first["content"])):
         are_written = all(name and name in text for name in map(tool_name, tools))
-        cells[Settled("original_tools") if are_written else "tools"] = tools
+        cells |= {Settled("original_tools"): copy.deepcopy(tools)} if are_written else {"tools": tools}
     elif tools or (is_list(given) and is_empty(given)):  # unlike null, an empty list can choose a template
         cells["tools"] = tools
 

@@ -16,6 +16,7 @@ from turnpack.formats.record import LISTS, ORIGINAL, Rank, Settled, set_aside, s
 from turnpack.formats.registry import COLUMNS, ORDINARY, TURN_COLUMNS, column_name
 from turnpack.limits import MAX_DEPTH, MAX_IMAGE_PIXELS, listed, wrong_type
 from turnpack.options import Maker
+from turnpack.recurring import CANONICAL
 
 _Row: TypeAlias = Mapping[str, Any]
 
@@ -23,7 +24,6 @@ _MISFITS = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError,
 _BOX = "\\boxed{"
 _DESCRIBE = "Describe this image."
 _FIXED = SCALARS | {bytes}  # nothing can change these, so they need no copy
-_CANONICAL = 2  # the last version of marshal in which equal values have equal bytes
 
 
 class Watched(dict[Any, Any]):
@@ -306,10 +306,10 @@ def watched_copy(conversation: dict[str, Any]) -> tuple[Any, Callable[[Any], boo
 
     def is_same(value: Any) -> bool:
         with contextlib.suppress(ValueError):  # `==` comes first, as it is safe on a value that holds itself
-            return type(value) is dict and value == conversation and marshal.dumps(value, _CANONICAL) == stored
+            return type(value) is dict and value == conversation and marshal.dumps(value, CANONICAL) == stored
         return False
 
     try:
-        return marshal.loads(stored := marshal.dumps(conversation, _CANONICAL)), is_same
+        return marshal.loads(stored := marshal.dumps(conversation, CANONICAL)), is_same
     except ValueError:  # a key of another type
         return copied(conversation), lambda _: False

@@ -23,7 +23,7 @@ from turnpack.formats.token_ids import TOKEN_COLUMNS, holds_ids
 from turnpack.limits import MAX_ROW_BYTES, check_depth, checked_text, wrong_type
 from turnpack.media.sources import MEDIA_COLUMNS, Access
 from turnpack.notes import Note
-from turnpack.values import ORIGIN, Conversation, origin_in
+from turnpack.values import ORIGIN, Conversation, from_fields, origin_in
 
 _NOT_COLUMNS = frozenset({"messages", "tools", "chat_template_kwargs", ORIGIN})
 _NOT_OF_TEXT = _NOT_COLUMNS | {"prompt", "completion", "text"}
@@ -55,6 +55,9 @@ class Normalized(NamedTuple):
     def beside(self, conversation: Mapping[str, Any]) -> Beside:
         """What its leftovers are judged by, once steps have made `conversation` of it."""
         return Beside(conversation, self.passage, self.rivals)
+
+
+_new_normalized = from_fields(Normalized)
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,7 @@ class Normalizer:
             if "tools" in cells:
                 settle_tools(cells, messages[0], notes)
             made: Any = {"messages": messages, **cells}
-            return Normalized(made, notes)
+            return _new_normalized((made, notes, None, None, _RIVALS))
         texts = []
         for name in columns:
             if type(text := row[name]) is not str or text[:1] in ("[", "{") or len(text) > MAX_ROW_BYTES // 8:
@@ -132,7 +135,7 @@ class Normalizer:
             turns = [{"role": "user", "content": "\n".join(texts)}, {"role": "assistant", "content": reply}]
             is_whole = is_bare and "tools" not in cells
             made = {"messages": turns, **cells} if is_whole else self._chat(turns, cells, row, file, notes)
-        return Normalized(made, notes, None, passage, _RIVALS_OF_A_QUESTION)
+        return _new_normalized((made, notes, None, passage, _RIVALS_OF_A_QUESTION))
 
     def _row(self, given: Mapping[str, Any]) -> Row:
         row = Row(fold_names(given), COLUMN, [])
@@ -235,7 +238,7 @@ def renormalize(conversation: Mapping[str, Any], ignore: Collection[str] = ()) -
 
 
 def other_columns(conversation: Mapping[str, Any]) -> Mapping[str, Any]:
-    if len(conversation) == 1:
+    if len(conversation) == 1 or _NOT_COLUMNS.issuperset(conversation):
         return {}
     used = _NOT_COLUMNS if "messages" in conversation else _NOT_OF_IDS if holds_ids(conversation) else _NOT_OF_TEXT
     return {name: cell for name, cell in conversation.items() if name not in used}

@@ -1,6 +1,7 @@
 """The stages before the template: `Normalize`, and the user's own steps. Their block is an iterator of `Item`s."""
 
 import functools
+import marshal
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -19,7 +20,7 @@ from turnpack.formats.survey import may_be_harmful, refuse_leftovers
 from turnpack.ledger import Finder, Ledger
 from turnpack.notes import Note, ignored_names
 from turnpack.pipeline import Stage, Transform, UserFunction, require_input
-from turnpack.values import CARRIED, ORIGIN, Conversation, Conversations, Origin, stopped_early
+from turnpack.values import CARRIED, ORIGIN, Conversation, Conversations, Origin, from_fields, stopped_early
 
 Step: TypeAlias = Any
 """A function from a Conversation to one, several or `None`, or a Grain `Filter`, `Map` or `RandomMap`."""
@@ -42,6 +43,9 @@ class Item(NamedTuple):
     row: int
     read: Normalized
     reading: Reading
+
+
+_new_item = from_fields(Item)
 
 
 class Carried(NamedTuple):
@@ -69,6 +73,8 @@ class GivesConversations(Stage):
             for message in conversation.get("messages", ()):
                 if type(message["content"]) is not str:
                     allow_paths([message])
+            if "tools" in conversation and "messages" in conversation:  # rows share their lists of tools
+                conversation = {**conversation, "tools": marshal.loads(marshal.dumps(conversation["tools"]))}
             if (origin := ledger.origin(row)) is not None:
                 conversation = {**conversation, ORIGIN: origin}
             if read.preference or reading.extras:
@@ -138,7 +144,7 @@ class Normalize(GivesConversations, Transform):
                 refuse(error, index, self, ledger)
                 continue
             for read in branches:
-                yield Item(index, _with_columns(read, extras) if extras else read, reading)
+                yield _new_item((index, _with_columns(read, extras) if extras else read, reading))
 
     def block_of(self, elements: Iterable[Any], ledger: Ledger) -> Rows:
         return ((index, row) for index, row in enumerate(elements) if row is not None)

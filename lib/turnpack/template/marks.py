@@ -10,8 +10,8 @@ spelling, so that the two renderings differ at just those places.
 
 import bisect
 import collections
+import functools
 import itertools
-import os
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -35,21 +35,26 @@ class StringFinder:
     """Finds any of some strings, the longest first, and is quick on text that has none."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        ordered = sorted(set(strings) - {""}, key=lambda string: (string[:2], -len(string), string))
-        self.strings = ordered
-        by_initial = itertools.groupby(ordered, lambda string: string[0])
-        self._beginnings = [(initial, os.path.commonprefix(list(group))) for initial, group in by_initial]
-        groups = [
-            f"{re.escape(head)}(?:{'|'.join(re.escape(string[2:]) for string in group)})"
-            for head, group in itertools.groupby(ordered, lambda string: string[:2])
-        ]
-        self.pattern = re.compile(f"({'|'.join(reversed(groups)) or '(?!)'})")
+        self.strings = sorted(set(strings) - {""}, key=lambda string: (string[:2], -len(string), string))
+        by_initial = itertools.groupby(self.strings, lambda string: string[0])
+        self._by_initial = {initial: _any_of(group) for initial, group in by_initial}
+
+    @functools.cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({_any_of(self.strings) or '(?!)'})")
 
     def found_in(self, text: str) -> bool:
-        for initial, beginning in self._beginnings:
-            if initial in text and beginning in text:  # one character is far quicker to look for than several
-                return self.pattern.search(text) is not None
-        return False
+        """`re` is several times as fast where all matches begin with one character, and `in` is faster still."""
+        initials = filter(text.__contains__, self._by_initial)
+        return any(map(re.search, map(self._by_initial.__getitem__, initials), itertools.repeat(text)))
+
+
+def _any_of(ordered: Iterable[str]) -> str:
+    groups = [
+        f"{re.escape(head)}(?:{'|'.join(re.escape(string[2:]) for string in group)})"
+        for head, group in itertools.groupby(ordered, lambda string: string[:2])
+    ]
+    return "|".join(reversed(groups))
 
 
 class Lexer:

@@ -21,6 +21,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from turnpack.errors import RUNAWAY, TemplateError
+from turnpack.limits import json_writer
 
 SIZE = 2**22  # characters that any render may write
 _SECONDS = 2.0  # of processor time; an ordinary render takes a ten-thousandth of that
@@ -197,17 +198,14 @@ def tojson(
     """As in transformers: plain JSON, where Jinja's own filter would escape it for HTML."""
     if separators is None and not (ensure_ascii or sort_keys):
         if indent is None:
-            return "".join(_usual_json(value, 0))
+            return _usual_json(value)
         if type(indent) is int and indent > 0:  # `json` indents in Python, which takes ten times as long
             with contextlib.suppress(ValueError, msgspec.DecodeError):  # such as NaN
                 return msgspec.json.format(tojson(value), indent=indent)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-# What `json.dumps(ensure_ascii=False)` builds anew for each value, which takes longer than writing a small one.
-_usual_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ": ", ", ", False, False, True
-)
+_usual_json = json_writer(ensure_ascii=False, sort_keys=False)
 
 
 GLOBALS: Mapping[str, Any] = {"raise_exception": _raise_exception, "dict": _Dict(), "namespace": _namespace}

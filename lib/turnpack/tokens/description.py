@@ -135,6 +135,7 @@ class Coverage:
         self._is_missing = functools.cache(self._probe)
         self._has_bytes = not any(map(self._is_missing, _RARE))
         self._missing_controls = list(filter(self._is_missing, _CONTROLS))
+        self.is_complete = self._has_bytes and not self._missing_controls
         self._has_words = description.options["type"] == "WordLevel"
         self._added = "|".join(re.escape(token["content"]) for token in description.added)
 

@@ -251,11 +251,8 @@ def _has_prompt(turns: TurnTable) -> list[bool]:
 
 def _untrained(masked: Masked) -> dict[int, DataError]:
     edges = masked.weights.astype(bool).nonzero()[0].searchsorted(masked.offsets).tolist()
-    return {
-        number: DataError(_NOTHING_TO_TRAIN, reason="nothing to train")
-        for number, is_untrained in enumerate(map(operator.eq, edges, edges[1:]))
-        if is_untrained
-    }
+    untrained = itertools.compress(itertools.count(), map(operator.eq, edges, edges[1:]))
+    return {number: DataError(_NOTHING_TO_TRAIN, reason="nothing to train") for number in untrained}
 
 
 def _with_wrong_extras(masked: Masked) -> Iterator[tuple[int, DataError]]:

@@ -1,13 +1,11 @@
 """The numbers by which `split` places a row."""
 
 import collections
-import functools
 import itertools
-import json
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import xxhash
 
@@ -15,29 +13,23 @@ from turnpack.blocks import Messages, TokenRow
 from turnpack.corpus.fingerprint import source_key
 from turnpack.errors import RowError
 from turnpack.formats.token_ids import holds_ids, token_row
+from turnpack.limits import json_writer
 
-_sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+_sorted_json = json_writer(ensure_ascii=True, sort_keys=True)
 _MOST_TURNS = 16  # of a transcript, enough to get past an opening
 _SPEAKER = re.compile(r"\n[#* ]*(\w[\w ]{0,20}:|<\|\w+\|>\w*)")
 
 
-class RowKeys(NamedTuple):
-    """Hashes of what a row says: not of its place, its file's format, the template or the tokenizer.
+RowKeys: TypeAlias = tuple[int, int, tuple[int, ...] | None]
+"""Hashes of what a row says: not of its place, its file's format, the template or the tokenizer.
 
-    Attributes:
-        row: Of all its messages.
-        prompt: Of its first user message, or of the ids of its prompt. A row without one is its own prompt.
-        turns: For a chat: `prompt`, and then a hash of the chat up to each change between the user and the others.
-            So an answer with all its calls and their results is one step. If the prompt or text is a transcript,
-            the keys of the prompts that it had at earlier turns come first, and a `completion` ends them with `row`.
-    """
+1. The row's key is of all its messages.
+2. The prompt's is of its first user message, or of the ids of its prompt. A row without one is its own prompt.
+3. A chat has keys of its turns: the prompt's, and then one of the chat up to each change between the user and the
+   others. So an answer with all its calls and their results is one step. If the prompt or text is a transcript, the
+   keys of the prompts that it had at earlier turns come first, and a `completion` ends them with the row's.
+"""
 
-    row: int
-    prompt: int
-    turns: tuple[int, ...] | None = None
-
-
-_new_keys: Callable[[tuple[Any, ...]], RowKeys] = functools.partial(tuple.__new__, RowKeys)
 _role_of = operator.itemgetter("role")
 
 
@@ -63,11 +55,11 @@ def _of_other(conversation: Mapping[str, Any]) -> RowKeys:
     if holds_ids(conversation):
         return _of_ids(token_row(conversation))
     if "messages" in conversation:
-        return RowKeys(empty := _hash(""), empty, (empty,))
+        return (empty := _hash("")), empty, (empty,)
     texts = [text for name in ("prompt", "completion", "text") if isinstance(text := conversation.get(name), str)]
     row, prompt = _hash("\0".join(texts)), texts[0] if texts else ""
     key, earlier = _hash(prompt) if isinstance(conversation.get("prompt"), str) else row, _earlier_prompts(prompt)
-    return RowKeys(row, key, (*earlier, key, row) if earlier else None)
+    return row, key, (*earlier, key, row) if earlier else None
 
 
 def _of_chats(roles: Sequence[str], chats: Iterable[Messages]) -> Iterator[RowKeys]:
@@ -75,7 +67,7 @@ def _of_chats(roles: Sequence[str], chats: Iterable[Messages]) -> Iterator[RowKe
         [m["content"] if type(m["content"]) is str and "tool_calls" not in m else _said(m) for m in messages]
         for messages in zip(*chats, strict=True)
     ]
-    encoded = [[text.encode("utf-8", "replace") for text in texts] for texts in places]
+    encoded = [list(map(str.encode, texts)) for texts in places]
     is_user = [role == "user" for role in roles]
     keys = rows = prompts = list(map(xxhash.xxh3_64_intdigest, map(b"\0".join, zip(*encoded, strict=True))))
     questions: Sequence[str] = ()
@@ -84,14 +76,14 @@ def _of_chats(roles: Sequence[str], chats: Iterable[Messages]) -> Iterator[RowKe
         keys = prompts = list(map(xxhash.xxh3_64_intdigest, encoded[is_user.index(True)]))
     steps = [prompts]
     for texts, utf8, speaker, following in zip(places, encoded, is_user, [*is_user[1:], None], strict=True):
-        keys = list(map(xxhash.xxh3_64_intdigest, utf8 if speaker else map(_without_reasoning, texts, utf8), keys))
+        keys = list(map(xxhash.xxh3_64_intdigest, utf8 if speaker else _without_reasoning(texts, utf8), keys))
         if speaker != following:
             steps.append(keys)
     turns = list(zip(*steps, strict=True))
     for number, question in enumerate(questions):
         if "\n" in question:
             turns[number] = (*_earlier_prompts(question), *turns[number])
-    return map(_new_keys, zip(rows, prompts, turns, strict=True))
+    return zip(rows, prompts, turns, strict=True)
 
 
 def _earlier_prompts(prompt: str) -> list[int]:
@@ -113,17 +105,17 @@ def _earlier_prompts(prompt: str) -> list[int]:
 def _of_ids(row: TokenRow) -> RowKeys:
     tokens = row.tokens.astype("<i4")
     prompt = tokens[: row.prompt_length or None]
-    return RowKeys(xxhash.xxh3_64_intdigest(tokens.data), xxhash.xxh3_64_intdigest(prompt.data))
+    return xxhash.xxh3_64_intdigest(tokens.data), xxhash.xxh3_64_intdigest(prompt.data), None
 
 
 def _hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode("utf-8", "replace"))
 
 
-def _without_reasoning(answer: str, utf8: bytes) -> bytes:
+def _without_reasoning(answers: list[str], utf8: Iterable[bytes]) -> Iterable[bytes]:
     """Later rows of a chat often repeat an answer without its reasoning."""
-    bare = (answer.rpartition("</think>")[2] if "<" in answer else answer).strip()
-    return utf8 if bare is answer else bare.encode("utf-8", "replace")
+    bare = [(answer.rpartition("</think>")[2] if "<" in answer else answer).strip() for answer in answers]
+    return utf8 if bare == answers else map(str.encode, bare)
 
 
 def _said(message: Mapping[str, Any]) -> str:

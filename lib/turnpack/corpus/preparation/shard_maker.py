@@ -16,7 +16,7 @@ from turnpack.chat.tokenize import Tokenize, reference_only
 from turnpack.chat.trainable import Render
 from turnpack.chat.transforms import stages_of
 from turnpack.corpus.fingerprint import of_prepared
-from turnpack.corpus.preparation.row_keys import RowKeys, row_keys
+from turnpack.corpus.preparation.row_keys import row_keys
 from turnpack.corpus.report import FIRST_ROWS, KINDS_IN_A_SHARD, Count, Report, bounded, combined
 from turnpack.corpus.shard import FlatExamples, Metadata, Shard, make_shard
 from turnpack.decontamination.step import Decontaminate
@@ -82,7 +82,7 @@ class ShardMaker:
             for block in blocks:
                 ledger = _BlockLedger(block, survey)
                 masked = run(stages, block, ledger)
-                labels = [] if masked is None else [masked.trail.labels[source] for source in masked.sources]
+                labels = [] if masked is None else list(map(masked.trail.labels.__getitem__, masked.sources))
                 if labels:
                     masked.enter_remarks(ledger)
                     parts.append(self._flat(masked, labels, ledger))
@@ -148,16 +148,16 @@ class ShardMaker:
 
     def _flat(self, masked: Masked, labels: Sequence[Label], ledger: "_BlockLedger") -> FlatExamples:
         first, file, lines, faults = ledger.block.first, ledger.block.file, ledger.block.lines, ledger.faults
-        rows = [label.row for label in labels]
+        rows, columns, _ = zip(*labels, strict=True)
         of_rows, of_prompts, of_turns = zip(*map(ledger.keys.__getitem__, rows), strict=True)
         metadata = Metadata(
             row=[first + row for row in rows],
             file=[file] * len(rows),
             line=[None] * len(rows) if lines is None else [lines[row] for row in rows],
-            columns=[columns for _, columns, _ in labels],
+            columns=columns,
             media=[attached.media.items if attached.media else () for attached in masked.attached],
-            cut=[faults[row].reason if row in faults else None for row in rows],
-            turn_keys=list(of_turns),
+            cut=list(map({row: fault.reason for row, fault in faults.items()}.get, rows)),
+            turn_keys=of_turns,
         )
         return FlatExamples(
             masked.tokens,
@@ -181,13 +181,15 @@ class _Read(Stage):
     on_error: OnError
 
     def run(self, block: Block, ledger: Ledger) -> Rows:
-        is_as_written = self.reshape == Reshape()
-        for index, record in enumerate(block.rows()):
-            if is_as_written and type(record) is dict:
-                yield index, record
-                continue
+        records = block.rows()
+        if self.reshape == Reshape() and {dict}.issuperset(map(type, records)):
+            return enumerate(records)
+        return self._reshaped(records, not block.records.are_shared, ledger)
+
+    def _reshaped(self, records: Iterable[Any], disposable: bool, ledger: Ledger) -> Rows:
+        for index, record in enumerate(records):
             try:
-                row = self.reshape(as_row(record), disposable=not block.records.are_shared)
+                row = self.reshape(as_row(record), disposable=disposable)
             except RowError as error:
                 if error.reason in (DROPPED_BY_USER, UNMATCHED, FAILED):
                     ledger.drop(error, index)
@@ -208,15 +210,13 @@ class _TakeKeys(Stage):
 
     def run(self, block: Iterable[Item], ledger: Ledger) -> list[Item]:
         assert isinstance(ledger, _BlockLedger)
-        items, kept = list(block), []
-        for item, keys in zip(items, row_keys([item.read.conversation for item in items]), strict=True):
-            if not isinstance(keys, RowError):
-                ledger.keys.setdefault(item.row, keys)
-            elif item.row not in ledger.keys:
-                ledger.fault(keys, item.row, self)
-                continue
-            kept.append(item)
-        return kept
+        items = list(block)
+        rows, keys = [item.row for item in items], row_keys([item.read.conversation for item in items])
+        ledger.keys = dict(zip(reversed(rows), reversed(keys), strict=True))  # so that a row's first item wins
+        faults = {row: own for row, own in ledger.keys.items() if isinstance(own, RowError)}
+        for row in sorted(faults):
+            ledger.fault(faults[row], row, self)
+        return [item for item in items if item.row not in faults] if faults else items
 
 
 class _BlockLedger(Ledger):
@@ -226,7 +226,7 @@ class _BlockLedger(Ledger):
 
     def __init__(self, block: Block, fields: Survey) -> None:
         super().__init__(Draws(range(block.first, block.first + len(block))))
-        self.block, self.keys = block, dict[int, RowKeys]()
+        self.block, self.keys = block, dict[int, Any]()
         self._fields, self._samples = fields, dict[str, str]()
         self._columns: dict[tuple[Any, ...], list[int]] = {}  # the rows that have these leftovers
 

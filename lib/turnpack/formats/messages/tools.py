@@ -1,6 +1,5 @@
 """The definitions of tools, from any of their spellings to OpenAI's. xLAM's parameters become JSON Schema."""
 
-import marshal
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -33,20 +32,20 @@ _MAX_TYPE = 200  # characters, which also bounds how deep a type nests
 def normalize_tools(given: Any, what: str, notes: list[Note]) -> list[_Tool]:
     """Tool definitions as written, with OpenAI's wrapper around those that lack it.
 
-    Lists of tools recur, so each is read once. `marshal` makes its key, and each row's own copy.
+    Lists of tools recur, so each is read once, and rows share the result. User code must be given a copy.
     """
     try:
-        stored, found = _stored_tools(marshal.dumps(given))
+        tools, found = _known_tools(given)
     except ValueError:  # more than plain data, or a fault that the error should name as this row has it
         return _read_tools(given, what, notes)
     notes += found
-    return marshal.loads(stored)
+    return tools
 
 
 @Recurring
-def _stored_tools(key: bytes) -> tuple[bytes, list[Note]]:
+def _known_tools(given: Any) -> tuple[list[_Tool], list[Note]]:
     notes: list[Note] = []
-    return marshal.dumps(_read_tools(marshal.loads(key), "", notes)), notes
+    return _read_tools(given, "", notes), notes
 
 
 def _read_tools(given: Any, what: str, notes: list[Note]) -> list[_Tool]:

@@ -122,8 +122,9 @@ def _by_answer(messages: list[dict[str, Any]], flags: list[Any], name: str) -> l
     answers = sum(message["role"] == "assistant" for message in messages)
     may_be_indices = name == "train_turns" and not all(isinstance(flag, bool | np.bool_) for flag in flags)
     if len(flags) != answers or may_be_indices:
+        wanted = "true or false" if name == "train_turns" else "a weight"
         raise bad_weight(
-            f"`{name}` is unclear. Give it true or false for each of the {len(messages)} messages, or for each answer. "
+            f"`{name}` is unclear. Give it {wanted} for each of the {len(messages)} messages, or for each answer. "
             + explain("If it means something else, rename it with {columns:fix}.", columns={f"original_{name}": name})
         )
     factors = (_weight(1 if flag is None else flag, name) for flag in flags)

@@ -9,7 +9,6 @@ import collections
 import functools
 import itertools
 import json
-import marshal
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -30,7 +29,7 @@ from turnpack.template.renderer import Draft, try_render
 from turnpack.template.sandbox import tojson
 from turnpack.template.slow_path import Findings, FoundSpans, MarkingFinder
 from turnpack.template.spelling import PROBE_TOOLS
-from turnpack.values import Ints
+from turnpack.values import Ints, from_fields
 
 TRACE_PLAIN_AT = 12
 TRACE_TOOLS_AT = 3
@@ -41,7 +40,7 @@ Chats: TypeAlias = Mapping[int, tuple[Messages, Variables]]
 
 _STAND_IN_TOOLS = [tool | {"function": tool["function"] | {"name": placeholder(99999)}} for tool in PROBE_TOOLS]
 _NO_SETTINGS = "{}", False
-_new_turn: Callable[[Sequence[int]], Turn] = functools.partial(tuple.__new__, Turn)
+_new_turn = from_fields(Turn)
 
 
 class Group(NamedTuple):
@@ -135,7 +134,8 @@ class ShapeFinder:
         self._template, self._protected = template, protected
         self._notable = StringFinder([*protected.strings, *template.searched])
         self._shape = functools.lru_cache(4096)(_KnownShape)
-        self._tools, self._rendering = Recurring(self._read_tools), Recurring(self._render)
+        self._tools = Recurring(self._read_tools, is_tree=True)
+        self._rendering = Recurring(self._render, is_tree=True)
 
     def __call__(self, chats: Chats) -> Iterator[Group]:
         """A conversation is in no group if it cannot be shown that the slow path would find the same."""
@@ -178,7 +178,7 @@ class ShapeFinder:
         passed, declares = _Passed([], {}, []), bool(traced.found.declared.start)
         for number, (_, _, values, written, called) in rows.items():
             tools = chats[number][1]["tools"]
-            known = self._tools(marshal.dumps(tools, 2))
+            known = self._tools.of_shared(tools)
             if not known.is_plain or any(map("\n".join(written).__contains__, known.first)):
                 continue
             values.append(tools)
@@ -206,8 +206,7 @@ class ShapeFinder:
 
         return find_declaration(tools, own, render(own, tools) or "", render, self._marking.words)
 
-    def _read_tools(self, key: bytes) -> _KnownTools:
-        tools = marshal.loads(key)
+    def _read_tools(self, tools: Tools) -> _KnownTools:
         written = "\n".join(strings(tools))
         is_plain = not self._protected.found_in(written) and STEM not in written
         first = [tojson(tools[0], indent=indent) for indent in JSON_INDENTS]
@@ -251,7 +250,7 @@ class ShapeFinder:
 
         def run(given: dict[str, Any]) -> str:
             own = known.settings, given["tools"], given["messages"], given["add_generation_prompt"]
-            rendering = self._rendering(marshal.dumps(own, 2))
+            rendering = self._rendering(own)
             renderings[rendering] = None
             if rendering.text is None:
                 raise TemplateError("The template refuses the stand-in.", reason=REFUSED)
@@ -265,8 +264,8 @@ class ShapeFinder:
             return None  # the conversation itself will say what is wrong
         return None if found.spans.literals else found
 
-    def _render(self, key: bytes) -> Rendering:
-        settings, tools, messages, prompt = marshal.loads(key)
+    def _render(self, given: tuple[str, Tools | None, Messages, bool]) -> Rendering:
+        settings, tools, messages, prompt = given
         variables = self._marking.renderer.defaults | json.loads(settings)
         variables |= {"tools": _STAND_IN_TOOLS if tools == _STAND_IN_TOOLS else tools}  # known by identity
         variables |= {"messages": messages, "add_generation_prompt": prompt}

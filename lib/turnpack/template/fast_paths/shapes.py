@@ -18,14 +18,13 @@ from turnpack.blocks import Messages, Turn
 from turnpack.formats.record import RESULT
 from turnpack.template.fast_paths.guards import PATTERN, SHORTEST, STEM, placeholder
 from turnpack.template.marks import Lexer, Span, strings
-from turnpack.values import Ints
+from turnpack.values import Ints, from_fields
 
 Shape: TypeAlias = tuple[Any, ...]
 """For each message, its role and a pair for each other key; just its role if it is one run and nothing else."""
 
 _ONE_RUN = ("", "")
 _MOST_VALUES = 512
-_IN_GAPS = operator.itemgetter(slice(None, None, 2))
 _KEPT_AS_THEY_ARE = ("call00", "functions.")  # `spelling.py` acts on ids and names that begin so
 
 
@@ -59,7 +58,7 @@ class Dissected(NamedTuple):
 
 _ONLY_TEXT = Traits()
 _traits = functools.cache(Traits)
-_new_dissected: Callable[[tuple[Any, ...]], Dissected] = functools.partial(tuple.__new__, Dissected)  # twice as fast
+_new_dissected = from_fields(Dissected)
 
 
 def dissect(messages: Messages, lexer: Lexer, *, search: bool = False) -> Dissected | None:
@@ -228,7 +227,7 @@ class ShapeLayout:
     """
 
     pieces: list[str]
-    pick: Callable[[list[Any]], Sequence[str]]
+    pick: Callable[[list[Any]], Sequence[Any]]
     flags: Sequence[Turn]
     turns: Ints
     gaps_before: Ints
@@ -269,11 +268,11 @@ class ShapeLayout:
 
     def fill(self, rows: Sequence[list[Any]]) -> tuple[list[str], Ints]:
         """From the values of one or more rows, their texts and their turns, as `[rows, turns, fields of Turn]`."""
-        count, pieces = len(rows), self.pieces
-        parts = [self.pick(values + pieces) for values in rows]
-        texts = list(map("".join, parts))
-        lengths = np.fromiter(map(len, itertools.chain.from_iterable(map(_IN_GAPS, parts))), np.int64)
-        filled = np.add.accumulate(lengths.reshape(count, -1), 1)  # for each row, the size of its first so many gaps
+        count = len(rows)
+        parts = self.pick([*zip(*rows, strict=True), *([piece] * count for piece in self.pieces)])
+        texts = list(map("".join, zip(*parts, strict=True)))
+        lengths = np.fromiter(map(len, itertools.chain.from_iterable(parts[::2])), np.int64)
+        filled = np.add.accumulate(lengths.reshape(-1, count)).T  # for each row, the size of its first so many gaps
         turns = self.turns[None].repeat(count, 0)
         turns[:, :, :2] += filled.take(self.gaps_before, 1)
         for number, gaps, offset, prompt in self.unmet:  # a run can itself begin with what a prompt pre-fills
