@@ -13,6 +13,7 @@ import pytest
 
 from tests.formats.samples import BASE64, LOGS, TOOL_ROWS, A, U, call, calling, node, result, sharegpt, text, tool
 from tests.support.models import SMOLLM, chat, tokenizer
+from tests.support.tokenizers import stock
 from turnpack import DataError, Normalize, encode, prepare
 from turnpack.formats.normalize import renormalize
 from turnpack.formats.registry import COLUMNS
@@ -145,3 +146,17 @@ def test_skipped_rows_are_counted_by_reason(write):
     corpus = prepare(path, chat(), on_error="skip")
     assert [example.origin.line for example in corpus] == [1, 5]
     assert set(corpus.report.dropped) == {"invalid JSON", "unknown role", "unknown shape"}
+
+
+def test_what_a_user_does_to_one_rows_tools_reaches_no_other_row():
+    def spoil(conversation):
+        conversation["tools"][0]["function"]["description"] += " Spoilt."
+        return conversation
+
+    qwen, tide = stock("qwen3"), {"name": "tide", "description": "Tells the tide."}
+    rows = [{"messages": [U, A], "tools": [tide]}] * 20
+    before = encode(rows[0], qwen)
+    spoilt = [spoil(Normalize()(row)) for row in rows]
+    assert {row["tools"][0]["function"]["description"] for row in spoilt} == {"Tells the tide. Spoilt."}
+    assert list(prepare(rows, qwen, steps=[spoil])) == [encode(spoilt[0], qwen)] * 20
+    assert list(prepare(rows, qwen)) == [before] * 20 != [encode(spoilt[0], qwen)] * 20

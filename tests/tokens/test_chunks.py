@@ -64,3 +64,13 @@ def test_extras_stay_on_their_tokens():
 def test_a_text_that_is_dropped_is_told_of_chunks():
     with pytest.raises(ValueError, match="all of a plain text is trained, in chunks"):
         Truncate(8, "turns")(encode({"text": "long" * 9}, CHAT))
+
+
+def test_a_chat_that_is_trained_whole_is_still_cut_at_its_turns_when_it_comes_from_a_corpus(tmp_path):
+    rows = [{"messages": [{"role": role, "content": "Low tide. " * 3} for role in ["user", "assistant"] * 4]}]
+    rows.append({"text": "Low tide. " * 60})
+    prepare(rows, CHAT, train_on="all", out=tmp_path)
+    wanted = [Truncate(300)(encode(row, CHAT, train_on="all")) for row in rows]
+    assert list(map(Truncate(300), Corpus.open(tmp_path))) == wanted
+    assert isinstance(wanted[0], Example)
+    assert len(wanted[1]) > 1

@@ -138,8 +138,7 @@ class Shard:
     @property
     def head_keys(self) -> NDArray[np.uint64]:
         """A hash of the first tokens of a prompt and its answer. For a plain text, and a known chat, it is 0."""
-        pairs = zip(self.metadata.turn_keys, self.row_keys.tolist(), strict=True)
-        is_chat = np.array([turns is not None and turns[-1] != row for turns, row in pairs], bool)
+        is_chat = np.fromiter(map(_is_chat, self.metadata.turn_keys, self.row_keys.tolist()), bool)
         is_exchange = ~is_chat & (self.trained < self.lengths - 1) & (self.lengths > HEAD)
         keys = np.zeros(len(self), np.uint64)
         starts = self.offsets[:-1][is_exchange].tolist()
@@ -159,6 +158,7 @@ class Shard:
     def example(self, index: int, source: str | None = None) -> Example:
         """Its arrays are read-only views."""
         arrays, media = self.arrays(index), self.metadata.media[index]
+        is_whole = self.trained.item(index) == len(arrays.tokens) - 1
         return Example(
             arrays.tokens,
             arrays.weights,
@@ -167,6 +167,7 @@ class Shard:
             media=Media(media, self.load_media) if media and self.load_media else None,
             extras=arrays.extras,
             preference=arrays.preference,
+            has_prompt=is_whole and _is_chat(self.metadata.turn_keys[index], self.row_keys.item(index)),
         )
 
     def arrays(self, index: int) -> ExampleArrays:
@@ -300,6 +301,11 @@ def fields_of_shards(firsts: Iterable[tuple[Fields, Origin]]) -> Fields:
     """The fields of a corpus, from those of each shard and the origin of its first example."""
     pairs = list(firsts)
     return merged_fields((fields for fields, _ in pairs), lambda number: pairs[number][1])
+
+
+def _is_chat(turn_keys: Sequence[int] | None, row_key: int) -> bool:
+    """A transcript in a text has keys of its turns too, and they end with that of its row."""
+    return turn_keys is not None and turn_keys[-1] != row_key
 
 
 def _joined(parts: Sequence[Any], dtype: Any) -> Any:
