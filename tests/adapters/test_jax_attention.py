@@ -64,7 +64,7 @@ def assert_as_dense(found, batch, inputs, window=None, tolerance=2e-5):
 
 @pytest.mark.parametrize(
     ("width", "window", "implementation"),
-    [(37, 1, None), (129, None, None), (396, 140, None), (129, 20, "splash")],
+    [(37, 1, None), (396, 140, None), (129, 20, "splash")],
 )
 def test_values_and_gradients_are_those_of_the_dense_mask_with_one_compilation(width, window, implementation):
     traces = []

@@ -224,4 +224,5 @@ def run_rank(rank, folder):
 
 if __name__ == "__main__":
     gc.freeze()
+    gc.set_threshold(20_000)
     torch.multiprocessing.start_processes(run_rank, [Path(sys.argv[1])], nprocs=2, start_method="fork")
