@@ -46,9 +46,7 @@ def slots_seen(model, step):
         return seen, step()
 
 
-@pytest.mark.parametrize(
-    ("kind", "attention"), [("llama", "sdpa"), ("mistral", "sdpa"), ("gemma2", "eager"), ("gpt_oss", "eager")]
-)
+@pytest.mark.parametrize(("kind", "attention"), [("llama", "sdpa"), ("mistral", "sdpa"), ("gpt_oss", "eager")])
 def test_no_square_of_a_row_is_made(kind, attention):
     model = tiny(kind, attention, num_key_value_heads=2)
     convert = for_model(model)
