@@ -82,7 +82,7 @@ def test_an_object_with_two_keys_of_one_name_is_refused(tmp_path):
     column = pa.StructArray.from_arrays([pa.array([1]), pa.array([2])], ["a", "a"])
     with pa.ipc.new_file(tmp_path / "rows.arrow", pa.schema({"column": column.type})) as writer:
         writer.write_table(pa.table({"column": column}))
-    with pytest.raises(DataError, match="two keys of one name"):
+    with pytest.raises(DataError, match="duplicate field names"):
         source(tmp_path / "rows.arrow")[0]
 
 

@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import functools
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +21,9 @@ from turnpack.read.row_blocks import BLOCK_ROWS, Block, Records, each_or_its_fau
 _BLOCK_BYTES = 16 * 2**20
 _READ_ROWS = 256  # at once, unless they are known to be small
 _SMALL_ROW_BYTES = 2**12
-_LISTS = (pa.ListArray, pa.LargeListArray)  # a map is a list of pairs
-_OTHER_LISTS = (pa.FixedSizeListArray, pa.ListViewArray, pa.LargeListViewArray)
+_CELL_FAULTS = (pa.ArrowException, ValueError, OverflowError)
+
+_Restore: TypeAlias = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,25 @@ class Sliceable(Records):
 
     def rows(self, indices: range) -> list[Any]:
         table = self.table[indices.start : indices.stop]
-        if len(table) > 1:
-            with contextlib.suppress(DataError):
-                return _rows(table)
+        if len(table) == 1:
+            return each_or_its_fault(self._only_row, [table])
+        with contextlib.suppress(*_CELL_FAULTS):
+            return _rows(table)
         # Read one at a time, a bad cell spoils only its own row.
-        return each_or_its_fault(lambda index: _rows(table.slice(index, 1))[0], range(len(table)))
+        return each_or_its_fault(self._only_row, (table.slice(index, 1) for index in range(len(table))))
+
+    def _only_row(self, table: Any) -> dict[str, Any]:
+        """For one row, converting cell by cell is twice as fast as column by column."""
+        try:
+            (row,) = table.to_pylist()
+        except _CELL_FAULTS as error:
+            text = f"Arrow cannot convert a cell of this row ({error}). Correct it, or remove its column."
+            raise DataError(text, reason="wrong type") from None
+        return _restored(self._restorers, row)
+
+    @functools.cached_property
+    def _restorers(self) -> dict[str, _Restore]:
+        return _restorers(self.table[:1].schema)
 
 
 @dataclass(frozen=True)
@@ -137,50 +153,76 @@ def _refuse_repeats(columns: Sequence[Any], holder: str) -> None:
         raise DataError(f"{holder} has two columns named {listed(twice)}. Rename one.", reason="unknown shape")
 
 
+def _restorers(fields: Iterable[Any]) -> dict[str, _Restore]:
+    return {field.name: restore for field in fields if (restore := _restorer(field.type))}
+
+
+def _restorer(kind: Any) -> _Restore | None:
+    """A function from what Arrow gives for this type to what was written, or `None` if the two are the same."""
+    if isinstance(kind, pa.JsonType):
+        return _json_cell
+    if isinstance(kind, pa.StructType):
+        nulls = {field.name for field in kind if pa.types.is_null(field.type)}
+        return functools.partial(_object, nulls, _restorers(kind))
+    if isinstance(kind, pa.MapType):
+        return functools.partial(_mapping, _restorer(kind.item_type))
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type") and (restore := _restorer(kind.value_type)):
+        return functools.partial(_each, restore)
+    return None
+
+
+def _restored(restorers: Mapping[str, _Restore], cells: dict[str, Any]) -> dict[str, Any]:
+    for name, restore in restorers.items():
+        if cells.get(name) is not None:
+            cells[name] = restore(cells[name])
+    return cells
+
+
+def _object(nulls: set[str], restorers: Mapping[str, _Restore], cells: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every object the keys of all the others, as nulls, so those go.
+
+    A key that is null in every row has Arrow's null type. Somebody wrote that null, so it stays.
+    """
+    return _restored(restorers, {name: cell for name, cell in cells.items() if cell is not None or name in nulls})
+
+
+def _mapping(restore: _Restore | None, pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {key: restore(cell) if restore and cell is not None else cell for key, cell in pairs}
+
+
+def _each(restore: _Restore, cells: list[Any]) -> list[Any]:
+    return [None if cell is None else restore(cell) for cell in cells]
+
+
 def _rows(table: Any) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
-    try:
-        for name, column in zip(table.column_names, table.columns, strict=True):
-            for row, value in zip(rows, _values(column), strict=True):
-                row[name] = value
-    except DataError:
-        raise
-    except (pa.ArrowException, ValueError, OverflowError) as error:
-        text = f"Arrow cannot convert a cell of this row ({error}). Correct it, or remove its column."
-        raise DataError(text, reason="wrong type") from None
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        for row, value in zip(rows, _values(column), strict=True):
+            row[name] = value
     return rows
 
 
 def _values(array: Any) -> list[Any]:
-    """What was written into the array. Each nested column is converted whole, which is faster than cell by cell."""
+    """The restored cells of an array. Objects and lists are converted whole, which is faster for many rows."""
     if isinstance(array, pa.ChunkedArray):
         return [value for chunk in array.chunks for value in _values(chunk)]
     if (nulls := array.null_count) == len(array):
         return [None] * nulls
     if isinstance(array, pa.StructArray):
         values: list[Any] = _objects(array)
-    elif isinstance(array, _LISTS):
+    elif type(array) in (pa.ListArray, pa.LargeListArray):  # a map is a subclass
         offsets = array.offsets.to_pylist()
         first = offsets[0]
-        items = array.values.slice(first, offsets[-1] - first)
-        is_map = isinstance(array, pa.MapArray)
-        flat = list(zip(_values(items.field(0)), _values(items.field(1)), strict=True)) if is_map else _values(items)
+        flat = _values(array.values.slice(first, offsets[-1] - first))
         values = [flat[start - first : stop - first] for start, stop in itertools.pairwise(offsets)]
-        values = list(map(dict, values)) if is_map else values
-    elif isinstance(array, _OTHER_LISTS):
-        return [_values(cell.values) if cell.is_valid else None for cell in array]
-    elif isinstance(array, pa.JsonArray):
-        return [text and _json_cell(text) for text in array.storage.to_pylist()]
     else:
-        return array.to_pylist()
+        restore = _restorer(array.type)
+        return _each(restore, array.to_pylist()) if restore else array.to_pylist()
     return [value if valid else None for value, valid in zip(values, _valid(array), strict=True)] if nulls else values
 
 
 def _objects(array: Any) -> list[dict[str, Any]]:
-    """Arrow gives every object the keys of all the others, as nulls, so those go.
-
-    A key that is null in every row has Arrow's null type. Somebody wrote that null, so it stays.
-    """
+    """What `_object` gives for each."""
     objects: list[dict[str, Any]] = [{} for _ in range(len(array))]
     if len(set(names := array.type.names)) < len(names):
         raise ValueError("an object has two keys of one name")

@@ -135,7 +135,8 @@ class Objects(Records):
 def undecoded(text: str) -> DataError | None:
     """The error for the first byte that `surrogateescape` has left in the text, if there is one."""
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         return not_utf8(ord(text[error.start]) & 0xFF)
     return None

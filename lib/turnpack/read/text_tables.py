@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import io
 import itertools
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -71,7 +72,7 @@ def _csv() -> Any:
 
 
 def _lines(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_BYTES + 1), ""), 1):
+    for number, line in enumerate(iter(functools.partial(text.readline, MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise too_large().at(Origin(0, name, number))
         if len(line) > MAX_VALUES and max(map(line.count, _SEPARATORS)) > MAX_VALUES:
@@ -182,23 +183,32 @@ def fits(cells: Sequence[str], width: int) -> bool:
 def table_blocks(records: Iterator[Record], name: str, advice: str) -> Iterator[Block]:
     """The first record is the header. `advice` is for a row with too few or too many cells."""
     header = _header(*next(records), name)
-    for some in in_blocks(_rows(records, header, advice), lambda entry: entry[2]):
+    for some in in_blocks(_rows(records, header, advice), operator.itemgetter(2)):
         lines, rows, sizes = map(list, zip(*some, strict=True))
         yield Block(Objects(rows, sum(sizes)), name, lines)
 
 
 def _rows(records: Iterable[Record], header: list[str], advice: str) -> Iterator[tuple[int, Any, int]]:
-    """The line, the row and the size of each record that is neither empty nor the header of a joined file."""
+    """The line, the row and the size of each record that is not a filler."""
     for line, cells in records:
         if isinstance(cells, DataError):
             yield line, cells, 0
-        elif (names := trimmed(cells)) and not (len(names) > 1 and names == header):
+        elif not _is_filler(cells, header):
             if fits(cells, len(header)):
-                row: Any = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                row: Any = dict(zip(header, cells, strict=False))
+                row.pop("", None)
             else:
                 text = f"The row has {len(cells)} cell(s) and the header has {len(header)}. {advice}"
                 row = DataError(text, reason="invalid CSV")
             yield line, row, sum(map(len, cells))
+
+
+def _is_filler(cells: list[str], header: list[str]) -> bool:
+    """Whether the record is empty, or the header of a joined file. Its first cell nearly always tells."""
+    if cells and cells[0].removeprefix("\ufeff").strip() not in ("", *header[:1]):
+        return False
+    names = trimmed(cells)
+    return not names or (len(names) > 1 and names == header)
 
 
 def _header(line: int, cells: list[str] | DataError, file: str) -> list[str]:
