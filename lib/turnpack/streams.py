@@ -26,6 +26,9 @@ class Stream(grain.IterDataset):
         base = self._base.map_with_index(_numbered) if self._chain.is_random else self._base
         return _Ahead(iter(base), self._chain)
 
+    def with_parent(self, parent: grain.IterDataset) -> "Stream":
+        return Stream(parent, self._chain)
+
     def map(self, transform: Any) -> "Stream":
         return Stream(self._base, self._chain.then(transform))
 

@@ -99,7 +99,7 @@ def dataset_blocks(dataset: Any, lazy: bool) -> Iterator[Block]:
     return iter([Block(Sliceable(tables))]) if lazy else _blocks(tables.iter(BLOCK_ROWS), None)
 
 
-def iterable_blocks(dataset: Any) -> Iterator[Block]:
+def iterable_blocks(dataset: Any, _lazy: bool) -> Iterator[Block]:
     """Without declared features, asking for Arrow would infer types and so change the rows."""
     if dataset.features is None:
         return object_blocks(map(_untyped_row, dataset.with_format(None)))

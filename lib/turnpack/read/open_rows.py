@@ -162,7 +162,7 @@ def _open_dataset(data: Any) -> Reader:
     from turnpack.read.arrow_tables import dataset_blocks, iterable_blocks
 
     if is_instance(data, "datasets", "IterableDataset"):
-        return Reader(lambda _: iterable_blocks(data))
+        return Reader(functools.partial(iterable_blocks, data))  # which pickles, as a stream is not read ahead
 
     def sign() -> str | None:
         """A Dataset that is mapped from files pickles as their names and what was done to their rows."""

@@ -188,6 +188,10 @@ def _rough_size(value: Any, depth: int = 0) -> int:
     return 1 + len(value) if isinstance(value, str | bytes) else 1
 
 
+def _unsigned() -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Reader:
     """Opened data.
@@ -198,7 +202,7 @@ class Reader:
     """
 
     read: Callable[[bool], Iterable[Block]]
-    sign: Callable[[], str | None] = lambda: None
+    sign: Callable[[], str | None] = _unsigned
 
     @functools.cached_property
     def signature(self) -> str | None:
@@ -221,15 +225,17 @@ class Reader:
 
 
 def joined(readers: Sequence[Reader], label: str = "") -> Reader:
-    def sign() -> str | None:
-        signatures = [reader.signature for reader in readers]
-        return None if None in signatures else repr([label, signatures])
+    return Reader(functools.partial(_read_each, readers), functools.partial(_sign_each, readers, label))
 
-    def read(lazy: bool) -> Iterator[Block]:
-        for number, reader in enumerate(readers):
-            yield from as_part(reader.read(lazy), number / len(readers), 1 / len(readers))
 
-    return Reader(read, sign)
+def _read_each(readers: Sequence[Reader], lazy: bool) -> Iterator[Block]:
+    for number, reader in enumerate(readers):
+        yield from as_part(reader.read(lazy), number / len(readers), 1 / len(readers))
+
+
+def _sign_each(readers: Sequence[Reader], label: str) -> str | None:
+    signatures = [reader.signature for reader in readers]
+    return None if None in signatures else repr([label, signatures])
 
 
 def as_instructed(split: str | None, open_split: Callable[[str | None], Reader]) -> Reader:

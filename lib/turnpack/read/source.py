@@ -1,11 +1,12 @@
 """Rows as a Grain dataset."""
 
 import bisect
+import builtins
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import grain
 
@@ -26,13 +27,16 @@ from turnpack.values import PlacedRow, element_of
 
 _NOTHING = Chain(())
 _PARSED_AT_ONCE = 256  # rows
+_ENDLESS = range(sys.maxsize)
+
+_Reorder: TypeAlias = Callable[[grain.MapDataset], grain.MapDataset]
 
 
 @called_with(SourceCall)
 def source(call: SourceCall) -> grain.MapDataset:
     """Gives the rows of `data` as a `grain.MapDataset` of dicts. Each row is parsed when it is asked for.
 
-    An `IterableDataset` is read whole only if you ask for its length or index it. `to_iter_dataset()` streams it.
+    An `IterableDataset` is read whole only if you ask for its length, index it or shuffle it. Iterating streams it.
     A skipped row gives `None`, and so does a grouped request that failed or has no result.
 
     >>> source([{"q": "2+2?", "a": "4"}], columns={"question": "q", "answer": "a"})[0]
@@ -99,11 +103,12 @@ class _Dataset(grain.MapDataset):
     def shuffle(self, *args: Any, **kwargs: Any) -> "_Dataset":
         return self._reordered(lambda dataset: grain.MapDataset.shuffle(dataset, *args, **kwargs))
 
-    def repeat(self, *args: Any, **kwargs: Any) -> "_Dataset":
-        return self._reordered(lambda dataset: grain.MapDataset.repeat(dataset, *args, **kwargs))
+    def repeat(self, num_epochs: int | None = None, **kwargs: Any) -> "_Dataset":
+        repeated = functools.partial(grain.MapDataset.repeat, num_epochs=num_epochs, **kwargs)
+        return self._reordered(repeated, lambda rows: rows.repeated(num_epochs))
 
-    def slice(self, *args: Any, **kwargs: Any) -> "_Dataset":
-        return self._reordered(lambda dataset: grain.MapDataset.slice(dataset, *args, **kwargs))
+    def slice(self, sl: builtins.slice) -> "_Dataset":
+        return self._reordered(functools.partial(grain.MapDataset.slice, sl=sl), lambda rows: rows.sliced(sl))
 
     def to_iter_dataset(self, read_options: Any = None, *, allow_nones: bool = False) -> grain.IterDataset:
         """Threads only fight over the GIL here, so there are none unless they are asked for."""
@@ -115,11 +120,32 @@ class _Dataset(grain.MapDataset):
             return Stream(super().to_iter_dataset(read_options or NO_THREADS))
         return Stream(_in_order(self._base), self._chain)
 
-    def _reordered(self, reorder: Callable[[grain.MapDataset], grain.MapDataset]) -> "_Dataset":
+    def _reordered(
+        self, reorder: _Reorder, as_it_comes: Callable[["_RowStream"], "_RowStream | None"] = lambda _: None
+    ) -> "_Dataset":
         """The chain stays last, so that it can still make blocks, unless its draws go by the index."""
-        if self._chain.links and not self._chain.is_random:
-            return _Dataset(reorder(self._base), self._chain)
-        return _Dataset(reorder(self), _NOTHING)
+        base, chain = (self._base, self._chain) if self._chain.links and not self._chain.is_random else (self, _NOTHING)
+        if self._stream and isinstance(rows := self._stream.parents[0], _RowStream) and (new := as_it_comes(rows)):
+            return _Dataset(_Deferred(base, reorder), chain, self._stream.with_parent(new))
+        return _Dataset(reorder(base), chain)
+
+
+class _Deferred(grain.MapDataset):
+    """Reorders its parent only once it is indexed, as Grain would ask for the length at once."""
+
+    def __init__(self, parent: grain.MapDataset, reorder: _Reorder) -> None:
+        super().__init__(parent)
+        self._reorder = reorder
+
+    @functools.cached_property
+    def _reordered(self) -> grain.MapDataset:
+        return self._reorder(self.parents[0])
+
+    def __len__(self) -> int:
+        return len(self._reordered)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._reordered[index]
 
 
 class Source(_Dataset):
@@ -192,26 +218,44 @@ def _in_order(dataset: grain.MapDataset) -> grain.IterDataset:
 
 
 class _RowStream(grain.IterDataset):
-    """The rows in their own order, which are parsed many at a time."""
+    """The rows in their own order, which are parsed many at a time.
 
-    def __init__(self, rows: _Rows) -> None:
+    Args:
+        numbers: The rows of an epoch.
+        places: Those to give, of the rows of all epochs.
+    """
+
+    def __init__(self, rows: _Rows, numbers: range = _ENDLESS, epochs: int = 1, places: range = _ENDLESS) -> None:
         super().__init__()
-        self._rows, self._share = rows, slice(None)
+        self._rows, self._numbers, self._epochs, self._places = rows, numbers, epochs, places
+        self._share = slice(None)
+
+    def sliced(self, part: slice) -> "_RowStream | None":
+        """`None` unless it is a shard, such as `[rank::world_size]`."""
+        is_shard = part.stop is None and (part.start or 0) >= 0 and (part.step is None or part.step > 0)
+        return _RowStream(self._rows, self._numbers, self._epochs, self._places[part]) if is_shard else None
+
+    def repeated(self, epochs: int | None) -> "_RowStream | None":
+        """`None` if it is repeated already."""
+        epochs = sys.maxsize if epochs is None else epochs
+        is_first = (self._numbers, self._epochs) == (_ENDLESS, 1)
+        return _RowStream(self._rows, self._places, epochs) if is_first and epochs > 0 else None
 
     def set_slice(self, share: slice, sequential_slice: bool = False) -> None:
         """Grain's `mp_prefetch` gives each worker its share."""
         self._share = share
 
     def __iter__(self) -> grain.DatasetIterator:
-        return _RowIterator(self._rows, range(sys.maxsize)[self._share])
+        return _RowIterator(self._rows, self._numbers, self._epochs, self._places[self._share])
 
 
 class _RowIterator(grain.DatasetIterator):
     """Its state is a count, and it resumes by reading up to there. That is exact even after a shuffle buffer."""
 
-    def __init__(self, rows: _Rows, numbers: range) -> None:
+    def __init__(self, rows: _Rows, numbers: range, epochs: int, places: range) -> None:
         super().__init__()
-        self._rows, self._numbers, self._next_index = rows, numbers, 0
+        self._rows, self._numbers, self._epochs, self._places = rows, numbers, epochs, places
+        self._next_index = 0
         self._blocks: Iterator[Block] = iter(())
         self._block: Block | None = None
         self._records: Iterator[tuple[int, Any]] = iter(())
@@ -229,14 +273,17 @@ class _RowIterator(grain.DatasetIterator):
         self._next_index, self._records = state["next_index"], iter(())
 
     def _read_on(self) -> tuple[int, Any]:
-        number, step = self._numbers[self._next_index], self._numbers.step
+        numbers, place = self._numbers, self._places[self._next_index]
+        if place >= len(numbers) * self._epochs:
+            raise StopIteration
+        number, step = numbers[place % len(numbers)], numbers.step * self._places.step
         block, self._block = self._block, None  # after a fault in the reading, the next call starts again
         if block is None or number < block.first:
             self._blocks, block = self._rows.read(), Block(Objects(()))
-        while number >= block.first + len(block):
-            if (following := next(self._blocks, None)) is None:
-                self._block = block
-                raise StopIteration
+        while number >= (end := block.first + len(block)):
+            if (following := next(self._blocks, None)) is None:  # only now is the length of an epoch known
+                self._block, self._numbers = block, range(numbers.start, end, numbers.step)
+                return self._read_on()
             block = following
         indices = range(number - block.first, len(block))[:_PARSED_AT_ONCE]
         self._block, self._records = block, zip(indices[::step], block.rows(indices)[::step], strict=True)
