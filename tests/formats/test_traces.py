@@ -44,13 +44,15 @@ def test_a_call_is_found_under_any_tools_names(reason):
     request, response = {"messages": [U, A, U]}, {"choices": [{"message": A, "finish_reason": reason}]}
     of_mlflow = {"mlflow.spanType": "CHAT_MODEL", "mlflow.spanInputs": request, "mlflow.spanOutputs": response}
     of_vercel = {"ai.prompt.messages": [U, A, U], "ai.response.text": A["content"], "ai.response.finishReason": reason}
+    of_phoenix = {"llm.input_messages": [U, A, U], "llm.output_messages": [A], "output.value": response}
     rows = [
+        {"name": "call", "attributes": as_cells(of_phoenix)},
         {"anfrage": request, "antwort": response},
         {"name": "call", "span_id": "a", "attributes": {key: json.dumps(value) for key, value in of_mlflow.items()}},
         {"name": "call", "attributes": as_cells(of_vercel)},
     ]
     expected = encode({"request": request, "response": response}, stock("qwen3"))
-    assert list(prepare([*rows, *map(as_cells, rows)], stock("qwen3"))) == [expected] * 6
+    assert list(prepare([*rows, *map(as_cells, rows)], stock("qwen3"))) == [expected] * 8
 
 
 def test_a_run_with_attributes_of_its_own_is_no_span():

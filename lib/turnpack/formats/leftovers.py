@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from turnpack.coerce import SCALARS, THOUSANDS, as_number, is_image, is_list, is_object, says_nothing, unquoted, word
-from turnpack.formats.messages.providers import STOP_KEYS
+from turnpack.formats.messages.providers import STOP_KEYS, is_finished
 from turnpack.formats.record import LISTS, Settled
 from turnpack.formats.registry import LABELS
 from turnpack.formats.token_ids import IDS, holds_ids
@@ -27,9 +27,8 @@ _BETWEEN_WORDS = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
 
 # Whatever these hold, it is about the row, or a setting of the request that made it, or an answer that was not chosen.
 _METADATA = """
-    *_metadata metrics usage title tags keywords license url avatar*
-    favicon thumb thumbnail* user_agent embedding* *logprobs *log_probs *logps *routed_experts token_type_ids
-    attention_mask skip_prompt_formatting
+    *_metadata metrics usage title tags keywords license url avatar* favicon thumb thumbnail* user_agent embedding*
+    *logprobs *log_probs *logps *routed_experts token_type_ids attention_mask skip_prompt_formatting cached cache_hit
     temperature top_p top_k *_penalty stream store stop tool_choice parallel_tool_calls *_config *_configs *_params
     rejected rejected_messages *rejected_response response_rejected non_preferred_* original_answers original_question
     orig_question orig_answer reference_answer expected_answer ground_truth meta metadata
@@ -37,23 +36,22 @@ _METADATA = """
 METADATA = ("meta", "metadata", "info", "extra", "extra_info", "extra_fields")
 """An object of such a name is about its row, so it may hold any text that the answers do not rest on."""
 # These begin or end the name of an id, a source, a date, a count or a category, or are the whole of it.
-_FIRST_WORDS = "n num number index unnamed tokens difficulty chosen rejected"
+_FIRST_WORDS = "n num number id index unnamed tokens difficulty chosen rejected"
 _LAST_WORDS = """
-    id ids idx index uid uuid guid identifier key hash sha fingerprint no nr number version seed source sources dataset
-    subset origin url uri link path file filename author user name model generator date time timestamp at created
-    updated year month day ms seconds duration latency cost price usd count counts len length size tokens words chars
-    characters turns rounds steps views width height fps type types kind class category categories subcategory
-    topic topics subtopic subject domain tag tags genre lang language languages locale country chosen rejected
-    s sec bytes rev revision licence copyright annotator rater worker region department dept style tone register
-    sprache idioma langue lingua язык 语言 言語 autor auteur автор 作者 quelle fuente fonte источник 来源
-    thema tema тема nummer anzahl kategorie numero número numéro nombre categoria categoría catégorie номер категория
-    序号 编号 字数 类别 分类 标签 番号 번호
+    id idx index uid uuid guid identifier key hash sha fingerprint no number version seed source dataset subset origin
+    url uri link path file filename author user name model generator date time timestamp at created updated year month
+    day ms seconds duration latency cost price usd len size tokens words chars unit characters turns round steps views
+    width height fps type kind class category categories subcategory topic subtopic subject domain tag genre lang
+    language locale country chosen rejected s sec bytes rev revision licence copyright annotator rater worker region
+    department dept style tone register city sprache idioma langue lingua язык 语言 言語 autor auteur автор 作者 quelle
+    fuente fonte источник 来源 thema tema тема kategorie numero número numéro nombre categoria categoría catégorie номер
+    категория 序号 字数 类别 分类 标签 priority quantity qty quarter week minute hour
 """
-_ENDINGS = ("count", "length", "anzahl", "nummer")  # of compound words
+_ENDINGS = ("count", "length", "anzahl", "nummer", "nr", "编号", "番号", "번호")  # of compound words
 _NAMES = """
-    turn round step position order seq sequence page pages line row part chunk shard batch epoch level difficulty age
-    conversation chat session thread group family cluster chapter section grade_level
-    env environment weekday hour lat lon latitude longitude
+    turn step position order seq sequence page pages line row part chunk shard batch epoch level difficulty age
+    conversation chat session thread group family cluster chapter section grade_level env environment weekday lat lon
+    latitude longitude region country category department dept product branch shop team area tier severity amount
 """
 
 # Columns that tell a widely used data set, and the others that are harmless beside them.
@@ -93,11 +91,10 @@ class Trust(enum.IntEnum):
 @functools.lru_cache(4096)
 def trust_in(name: str) -> Trust:
     words = [found.lower() for found in _BETWEEN_WORDS.split(name[:100]) if found] or ["index"]
-    if _matches("_".join(words), _METADATA.split()):
+    if _matches(whole := "_".join(words), _METADATA.split()):
         return Trust.WHOLLY
-    last = words[-1]
-    ends_known = {last, last.removesuffix("s")} & {*_LAST_WORDS.split()} or last.endswith(_ENDINGS)
-    is_known = ends_known or words[0] in _FIRST_WORDS.split() or "_".join(words) in _NAMES.split()
+    ends_known = any(w in _LAST_WORDS.split() or w.endswith(_ENDINGS) for w in (words[-1], words[-1].removesuffix("s")))
+    is_known = ends_known or words[0] in _FIRST_WORDS.split() or whole.removesuffix("_code") in _NAMES.split()
     return Trust.PARTLY if is_known and words[0] not in ("is", "has") else Trust.NONE
 
 
@@ -118,6 +115,7 @@ _THAI = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 _WORDS = re.compile(rf"[{_HAN}]{{1,2}}|[{_THAI}]{{1,5}}|[^\s{_HAN}{_THAI}]+")
 _TERMS = re.compile(rf"[{_HAN}]|[^\W{_HAN}]+")
 _ENDS = tuple(".!?。！？؟।…")
+_STOPPED = re.compile("stop|end|eos", re.IGNORECASE)  # a reason such as "completed" may be an order's status
 _POINTER = re.compile(r"\W*[A-Ha-h0-9]\W*")
 _SEPARATOR = re.compile(r"[|;,、，\n]")  # of options in one text
 _MEDIA = re.compile(
@@ -126,7 +124,7 @@ _MEDIA = re.compile(
 _LETTER = re.compile(r"\b[A-H]\b(?! [a-z])")  # of an option, within a longer answer
 _NOT_PROSE = re.compile(r"\n|\w\^\w|\s[+*=]\s|\bA\).+\bB\)")  # code, a formula, a table or lettered options
 _YEAR, _FILE = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)"), re.compile(r"^\S*[/\\].*\w\.[a-z]{2,5}$")
-_OUT_OF = re.compile(r"(\d[\d.,]*) ?(?:%|/ ?(?:5|10|100))")
+_OUT_OF = re.compile(r"(\d[\d.,]*) ?(?:%|(?:/|out of|of|von|sur|de|из) ?(?:5|10|100)|stars?|[★⭐分点점])")
 _WORD_OR_TWO = re.compile(rf"(?:[\w/:+.=&?-]* )?[\w/:+.=&?-]*(?<![.?])|[{_HAN}]{{1,4}}", re.ASCII)
 _SENTENCE, _LONG = 7, 200  # words, characters
 _MOST_ITEMS = 256
@@ -277,7 +275,8 @@ def kind_of(name: str, value: Any, trust: Trust, beside: Beside) -> Kind:
 
 
 def _kind_of_text(name: str, text: str, trust: Trust, beside: Beside) -> Kind:
-    if text.lower() in ("stop", "end_turn", "eos") and name not in STOP_KEYS:
+    is_reason = name.rpartition(".")[2] in STOP_KEYS or (_STOPPED.match(text) and is_finished(text))
+    if is_reason and name not in STOP_KEYS:
         return Kind.FINISHED
     if text.lower() in ("assistant", "agent") and "text" in beside.conversation and not any(beside.texts[1]):
         return Kind.SPEAKER
@@ -314,7 +313,7 @@ def _is_needed(text: str, trust: Trust, beside: Beside) -> bool:
         return is_sentence and (len(text) > _LONG or (trust is Trust.NONE and beside.is_drawn_on(text, 1 / 3)))
     if trust is Trust.NONE:
         return is_sentence or beside.is_drawn_on(text, 1)
-    return is_sentence and (len(text) > _LONG or beside.is_drawn_on(text, 1))
+    return is_sentence and (len(text) > _LONG or beside.is_drawn_on(text, 2 / 3 if text.endswith(_ENDS) else 1))
 
 
 def _is_title(text: str) -> bool:

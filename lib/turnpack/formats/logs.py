@@ -64,6 +64,12 @@ def find_bodies(fields: Record) -> dict[str, Any]:
     return {"request": fields.take(requests[0]), "response": fields.take(responses[0])}
 
 
+def reason_in(response: Any) -> Any:
+    """The stop reason in any provider's response, if this is one."""
+    row = Record({"response": response}, "log", [])
+    return (path := _reply_path(row)) and _take_reply(row, path, Record({}, "response", []))[1]
+
+
 def read_log(row: Row) -> Turns:
     if row.found is _CHAT_COMPLETION:
         return _take_chat_completion(row)

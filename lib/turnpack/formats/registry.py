@@ -172,9 +172,8 @@ def _take_root(row: Row) -> tuple[Branch, ...]:
 def _paths(root: Any, row: Record) -> Iterator[list[Any]]:
     """The messages from the root to each last answer. An answer that paths share is trained in the first alone."""
     if _is_removed(root):
-        raise DataError(
-            "The tree's prompt is `deleted` or failed its review, so " + SKIP + ".", reason="deleted prompt"
-        )
+        text = "The tree's prompt is `deleted` or failed its review, so " + SKIP + "."
+        raise DataError(text, reason="deleted prompt")
     path: list[dict[Any, Any]] = []
     stack, visited, written = [(root, 0)], 0, 0
     trained, is_new, is_first = 0, False, True  # `trained` messages at the start of `path` were in an earlier one
@@ -189,11 +188,12 @@ def _paths(root: Any, row: Record) -> Iterator[list[Any]]:
         visited += 1 + len(replies)
         stack += [(reply, depth + 1) for reply in reversed(replies)]
         if not replies and (is_new or (is_first and not stack)):
-            yield [*map(_untrained, path[:trained]), *path[trained:]]
+            shared = [{key: said[key] for key in said if key not in WEIGHTS} for said in path[:trained]]
+            yield [*(said | {"weight": 0.0} for said in shared), *path[trained:]]
             trained, is_new, is_first, written = len(path), False, False, written + len(path)
         if visited > 2 * MAX_MESSAGES or written > MAX_VALUES:
-            text = f"The tree has over {MAX_MESSAGES:,} messages, or paths too long. Split it."
-            raise DataError(text, reason="too large")
+            found = f"The tree has over {MAX_MESSAGES:,} messages, or paths too long. Split it."
+            raise DataError(found, reason="too large")
 
 
 def _is_removed(reply: object) -> bool:
@@ -201,17 +201,12 @@ def _is_removed(reply: object) -> bool:
     return as_number(fields.get("deleted")) == 1 or as_number(fields.get("review_result")) == 0
 
 
-def _untrained(message: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value for key, value in message.items() if key not in WEIGHTS} | {"weight": 0.0}
-
-
 EXCHANGES = (
     exchange("Alpaca", "instruction", "output", "text"),
     exchange("Dolly", "instruction", "response", "text"),
     exchange("question", "question", "answer"),
-    exchange("question", "question", "response"),
-    exchange("question", "prompt", "response"),
-    exchange("question", "query", "response"),
+    *(exchange("question", asked, "response") for asked in ("question", "prompt", "query")),
+    exchange("question", "query", "answer"),
     exchange("question", "input", "output"),
 )
 _CHATS = (

@@ -18,7 +18,7 @@ from turnpack.coerce import SCALARS, is_list, is_object, says_nothing, unquoted,
 from turnpack.errors import UNUSED_FIELD, DataError, explain, joined
 from turnpack.formats import leftovers
 from turnpack.formats.leftovers import METADATA, Beside, Kind, Trust, known_harmless, number_in, trust_in
-from turnpack.formats.messages.providers import is_finished
+from turnpack.formats.messages.providers import is_finished, stop_reason
 from turnpack.formats.record import COLUMN, ORIGINAL, Leftover, Settled
 from turnpack.formats.registry import COLUMNS, LABELS
 from turnpack.formats.token_ids import holds_ids
@@ -33,29 +33,29 @@ _KTO_LABELS = frozenset(LABELS) - {"is_correct"}
 _SAMPLES, _FIELDS, _ROWS_A_CHECK = 64, 1000, 1000
 _LAYOUTS = ("", "")  # the field whose values are the sets of fields that rows have
 # A field that has a few values, of which one is among these, divides the rows.
-_TRAINING = frozenset({"train", "training", "训练", "训练集", "entrenamiento", "entraînement", "treino", "обучение"})
-_HELD_OUT = frozenset({
-    "test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation", "holdout", "heldout", "held_out",
-    "held-out", "hold_out", "hold-out", "prueba", "teste", "тест",
-    "测试", "测试集", "验证", "验证集", "テスト", "테스트",
-})  # fmt: skip
+_TRAINING = (
+    r"train(?:ing|ings?set|set)?|entra[iî]nement|entrenamiento|trein[oa]\w*|обуч\w+|[训訓][练練]集?|学習|학습|훈련"
+)
+_HELD_OUT = (
+    r"test(?:ing|e|set)?|valid(?:a[tczç][^\W_]+|ierung)?|val|dev|eval(?:uation)?|h[eo]ld[ _-]?out|prueba|тест\w*"
+    r"|валид\w+|(?:测试|測試|验证|驗證)集?|テスト|検証|테스트|검증"
+)
 # Beside a word of approval any other names a fault, so the words for faults need not be complete.
 _VERDICTS = re.compile(
     r"(\w+[ _-])?(ok|correct|passed|accepted|approved|bad|wrong|incorrect|invalid|failed|aborted|rejected|discarded)"
     r"|(bad|wrong|failed|rejected|not)[ _-]\w+|okay|good|excellent|pass|success|accept|keep|kept|safe|helpful|usable"
     r"|yes|no|n|poor|low|fail|failure|error|reject|unsafe|spam|junk|drop|discard|(thumbs_)?down|dislike"
+    r"|\w*(truncated|incomplete|max_?tokens|token_limit)\w*|timeout|hallucinat\w+|duplicate|deleted|flagged|toxic"
     r"|nein|gut|schlecht|richtig|falsch|oui|non|bon|mauvais|faux|sí|bueno|malo|(in)?correc?to|falso|(in)?válido|não"
     r"|nee|nie|да|нет|хорошо|плохо|верно|是|否|好|差|正确|错误|合格|通过|はい|いいえ|아니오"
 )
 _NEGATION = re.compile(r"(?:un|dis|i[nmlr]|des|nie|not|nicht|не|不|未|无|非|불|부)[ _-]?(.+)")
-_ASKERS = frozenset({"user", "human", "customer"})
 _RENAMINGS = {
     Kind.FINISHED: ("If it says why the answer ended", "finish_reason"),
     Kind.MEDIA: ("If they are images", "images"),
     Kind.TOOLS: ("To offer them", "tools"),
     Kind.NUMBERS: ("If it holds a weight for each message", "weight"),
     Kind.NUMBER: ("If it is a weight, by which rows with 0 or false are not trained", "weight"),
-    Kind.FLAG: ("If it is a weight, by which rows with 0 or false are not trained", "weight"),
 }
 
 
@@ -128,11 +128,10 @@ class Survey:
         """Adds the samples of the next `rows` rows. Raises `DataError` as soon as they show a harmful field."""
         for sample in itertools.starmap(Sample, samples):
             self._keep(sample)
-        new = sorted({sample.row // _ROWS_A_CHECK + 1 for sample in self.samples if sample.row >= self._checked})
-        self._rows += rows
-        for number in new:
-            if number * _ROWS_A_CHECK <= self._rows:
-                self.check(number * _ROWS_A_CHECK)
+        before, self._rows = self._rows, self._rows + rows
+        for end in sorted({(sample.row // _ROWS_A_CHECK + 1) * _ROWS_A_CHECK for sample in self.samples}):
+            if before < end <= self._rows:
+                self.check(end)
 
     def check(self, rows: int | None = None) -> None:
         """Raises `DataError` for the fields that the first `rows` rows, or else all, show to be harmful."""
@@ -141,10 +140,6 @@ class Survey:
         layouts = fields.pop(_LAYOUTS, [])
         if faults := [fault for samples in fields.values() if samples and (fault := _judged(samples, layouts, rows))]:
             raise _refusal(faults, self.ignore)
-
-    @property
-    def _checked(self) -> int:
-        return self._rows - self._rows % _ROWS_A_CHECK
 
     def _open(self, key: tuple[str, str]) -> dict[Any, Sample] | None:
         """The samples of a field, unless it has enough."""
@@ -168,14 +163,16 @@ class Survey:
         if known and type(value) in SCALARS and value in known and not is_settled:
             return
         trust = Trust.WHOLLY if trust_in(name) is Trust.WHOLLY else trust_in(own or name.removeprefix(ORIGINAL))
-        is_trusted = trust is Trust.WHOLLY and not (holder == COLUMN and name in METADATA)
+        is_trusted = trust is Trust.WHOLLY and name not in METADATA
         is_ignored = name in self.ignore or name.removeprefix(ORIGINAL) in self.ignore
         if holder == COLUMN and (known is None or is_trusted or is_ignored or is_settled):  # one sample settles it
             self._done.add(name)
         if known is None or is_trusted or is_ignored:
             return
-        if leftovers.has_fields(held := unquoted(value)) and not is_settled:
-            if name.count(".") < 3 and (holder == COLUMN or name not in METADATA):
+        if is_list(held := unquoted(value)) and len(held) and is_object(held[0]) and stop_reason(held[0]) is not None:
+            held = held[0]  # a provider's choices
+        if leftovers.has_fields(held) and not is_settled:
+            if name.count(".") < 3:
                 for inner, item in itertools.islice(held.items(), _SAMPLES):
                     if not says_nothing(item) and (dotted := f"{name}.{_spelled(inner)}") not in self._done:
                         self._add(holder, dotted, item, place, beside, _spelled(inner))
@@ -290,25 +287,26 @@ def _is_free_text(samples: Sequence[Sample], rows: int) -> bool:
 def _marked_as(samples: Sequence[Sample], is_sparse: bool) -> str:
     """What a field of a few words says about some rows, if anything."""
     values, kinds = {word(sample.key).strip().lower() for sample in samples}, {sample.kind for sample in samples}
-    trust = trust_in(samples[0].name.rpartition(".")[2]) if samples else None
-    is_unknown = trust is Trust.NONE and 1 < len(values) + is_sparse <= 5
-    if (is_unknown and values & _HELD_OUT) or _around(values, _TRAINING) & _around(values, _HELD_OUT):
+    are_few = bool(values) and 1 < len(values) + is_sparse <= 5
+    is_unknown = are_few and trust_in(samples[0].name.rpartition(".")[2]) is Trust.NONE
+    if _around(values, _HELD_OUT) & (_around(values, _TRAINING) | ({("", "")} if is_unknown else set())):
         return "held out"
     if Kind.FINISHED in kinds and len(values) <= 8 and not all(map(is_finished, values)):
         return "cut off"
-    if Kind.SPEAKER in kinds and len(values) <= 5 and values & _ASKERS:
+    if Kind.SPEAKER in kinds and len(values) <= 5 and values & {"user", "human", "customer"}:
         return "one speaker's messages"
     are_languages = all(re.fullmatch("(?!si|ok)[a-z]{2}(-[a-z]{2})?", value) for value in values)
-    is_verdict = any(map(_VERDICTS.fullmatch, values)) and not are_languages
-    is_negated = any(found[1] in values for found in map(_NEGATION.fullmatch, values) if found)
-    are_signs = all(value and not any(map(str.isalnum, value)) for value in values)
-    return "bad" if is_unknown and len(values) > 1 and (is_verdict or is_negated or are_signs) else ""
+    pairs = (found.group(0, 1) for found in map(_NEGATION.fullmatch, values) if found and found[1] in values)
+    marks = {*filter(_VERDICTS.fullmatch, values), *itertools.chain(*pairs)}
+    are_signs = values != {"-"} and all(re.fullmatch(r"x|[\W_]+", value) for value in values)
+    is_marked = (marks or are_signs) if is_unknown else are_few and 2 * len(marks) > max(len(values), 2)
+    return "bad" if is_marked and not are_languages else ""
 
 
-def _around(values: Collection[str], names: frozenset[str]) -> set[tuple[str, str]]:
+def _around(values: Collection[str], names: str) -> set[tuple[str, str]]:
     """What stands before and after one of these names, so that `train_sft` and `test_sft` agree."""
-    words = (found for value in values for found in re.finditer(r"(?:held|hold)[_-]out|[^\W\d_]+", value))
-    return {(found.string[: found.start()], found.string[found.end() :]) for found in words if found[0] in names}
+    words = (found for value in values for found in re.finditer(rf"(?<![^\W\d_])(?:{names})(?![^\W\d_])", value))
+    return {(found.string[: found.start()], found.string[found.end() :]) for found in words}
 
 
 def _is_score(samples: Sequence[Sample], rows: int) -> bool:
@@ -329,15 +327,19 @@ def _is_score(samples: Sequence[Sample], rows: int) -> bool:
 
 
 def _are_codes(samples: Sequence[Sample], numbers: list[float], rows: int) -> bool:
-    """Whether whole numbers name something. A scale ends at 10, 100 or 1,000, or has round numbers."""
-    if (top := max(numbers)) > 1000 or any(re.match(r"0\d", word(sample.key)) for sample in samples):
+    """Whether whole numbers name something. A scale ends at 10, 100 or 1,000, has round numbers, or is like Elo's."""
+    low, top = min(numbers), max(numbers)
+    are_in_order = len(numbers) > 2 and numbers in (sorted(numbers), sorted(numbers, reverse=True))
+    if (are_in_order and top > 100) or any(re.match(r"0\d", word(sample.key)) for sample in samples):
         return True
+    if top > 1000:  # ratings cross 1,000 or gather round a middle, as only years do too
+        are_in_range = len(numbers) >= 20 and top < min(4 * low, 3500) and not (low > 1400 and 1950 < top < 2100)
+        return not are_in_range or (low >= 1000 and statistics.stdev(numbers) > (top - low) / 4)
     fits_a_scale = top <= 10 or 50 < top <= 100 or top > 600 or all(number % 5 == 0 for number in numbers)
     if top <= 100:
         return not fits_a_scale and top % 5 > 0 and 3 * len(numbers) <= rows  # a few that recur
     never_recur = len(numbers) >= 20 and samples[-1].row - samples[0].row < len(numbers)
-    are_in_order = len(numbers) > 2 and numbers in (sorted(numbers), sorted(numbers, reverse=True))
-    return not fits_a_scale or never_recur or are_in_order
+    return not fits_a_scale or never_recur
 
 
 def _advice(kind: Kind, name: str, beside: Beside) -> str:
@@ -349,15 +351,14 @@ def _advice(kind: Kind, name: str, beside: Beside) -> str:
         case Kind.SPEAKER:
             return explain("To join the rows of each conversation, name the column that they share in {group_by=}.")
         case Kind.NUMBERS | Kind.NUMBER if holds_ids(beside.conversation):
+            as_extra = explain("To have it in each batch, give {extras}.", extras=[column])
             as_mask = explain(" If it is a mask, give {columns}.", columns={"loss_mask": column})
-            return explain("To have it in each batch, give {extras}.", extras=[column]) + as_mask * (
-                kind is Kind.NUMBERS
-            )
+            return as_extra + as_mask if kind is Kind.NUMBERS else as_extra
         case Kind.NUMBERS if ids := [own for own in ("input_ids", "completion_ids") if own in beside.conversation]:
             return explain("To train the row's ids and not its text, give {columns}.", columns={ids[0]: ids[0]})
         case Kind.VERDICT:
             return explain("To keep each answer with its label, as KTO does, give {preferences}.", preferences=True)
-    when, ours = _RENAMINGS.get(kind, ("", ""))
+    when, ours = _RENAMINGS.get(Kind.NUMBER if kind is Kind.FLAG else kind, ("", ""))
     return when and explain("{}, give {columns}.", when, columns={ours: column})
 
 

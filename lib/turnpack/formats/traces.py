@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from turnpack.coerce import as_fields, as_list, is_empty, is_list, is_object, word
 from turnpack.errors import DataError, explain
-from turnpack.formats.logs import find_bodies, read_log
+from turnpack.formats.logs import find_bodies, read_log, reason_in
 from turnpack.formats.messages.providers import SETTINGS, in_both_cases, is_event
 from turnpack.formats.messages.weights import Context
 from turnpack.formats.record import Format, Rank, Record, Row, Turns
@@ -77,7 +77,8 @@ def _take_bodies(attributes: Record, way: _Convention | None) -> dict[str, Any]:
     """The request and the response that a span's attributes spell."""
     if way is None or not (answers := _take_answers(attributes, way)):
         raise _no_answer("The span holds no messages, or no answer: its tool may not have recorded them.")
-    stop = _gathered(attributes, way.stop)
+    if is_empty(stop := _gathered(attributes, way.stop)):
+        stop = reason_in(attributes.get("output.value"))  # where OpenInference keeps the provider's response
     reason = {"finish_reason": stop[0] if is_list(stop) and len(stop) else stop}
     request = {
         "tools": list(map(_tool, _unwrapped(attributes, _gathered(attributes, way.tools), "tool"))) or None,

@@ -81,6 +81,9 @@ def test_a_widely_used_set_of_pairs_needs_no_other_option_and_is_never_inverted(
         lambda n: 101 + n * 37 % 800,  # ids in no order
         lambda n: ["ja", "no", "pt-BR"][n % 3],
         lambda n: ["customer success", "sales"][n % 2],
+        lambda n: 1000 + n * 397 % 1000,  # codes of four digits
+        lambda n: 1975 + (n * 7 % 31 - 15) ** 3 // 99,  # years
+        lambda n: ["Training", "Devices", "Sales"][n % 3],
         lambda n: False,
         lambda n: 0.7,
         lambda n: "test",
@@ -91,6 +94,12 @@ def test_ids_dates_categories_counts_and_constants_pass_under_any_name(value):
     corpus = prepare(rows, chat())
     assert (len(corpus), list(corpus.report.notes)) == (60, ["unused column '欄'"])
     assert corpus[5].origin.columns == {"欄": value(5)}
+
+
+@pytest.mark.parametrize("name", ["priority", "regionCode", "quarter", "Abteilungsnr", "id_cliente", "evol_round"])
+def test_small_numbers_pass_under_the_name_of_a_code(name):
+    rows = [{"query": "Why?", "answer": "So.", name: value} for value in (3, 1, 4, 1)]
+    assert trained(prepare(rows, model())) == ["So."] * 4
 
 
 @pytest.mark.parametrize("stored", [dict, json.dumps])

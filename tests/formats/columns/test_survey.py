@@ -21,6 +21,8 @@ IN_ONE_ROW = {
     "a passage that seems set aside": QA | {"original_text": PASSAGE},
     "a long passage under a harmless name": QA | {"source": PASSAGE * 9},
     "a passage that holds the answer, under a harmless name": QA | {"source": PASSAGE},
+    "a passage that an answer rewords, under a harmless name": QA
+    | {"answer": "Old Mara, the lighthouse keeper.", "topic": "Old Mara keeps the lighthouse."},
     "a passage called info": QA | {"info": PASSAGE},
     "an instruction called task": {"task": "Translate into French.", "input": "dog", "output": "chien"},
     "a passage beside messages": CHAT | {"contexte": PASSAGE},
@@ -61,6 +63,15 @@ ACROSS_ROWS = {
     "ratings that go up": [1, 2, 3, 4, 5],
     "percentages": [95, 12, 80],
     "points out of 1,000": [950, 120, 870],
+    "ratings that cross 1,000": [850 + n * 97 % 550 for n in range(30)],
+    "ratings round a middle": [1500 + (n * 7 % 31 - 15) ** 3 // 9 + n for n in range(31)],
+    "stars": ["4 stars", "1 star"],
+    "scores in words": ["4 out of 5", "1 out of 5"],
+    "a cross in some rows": ["", "x", ""],
+    "a verdict in some rows": ["", "spam", ""],
+    "other stop reasons": ["eos_token", "limit"],
+    "a status that says it": ["STATUS_FINAL", "STATUS_TRUNCATED_FINAL"],
+    "parts with an inflection": ["обучающая", "тестовая"],
     "votes": [12, -340, 5600],
     "scores": [0.9, 0.1, 0.5],
     "scores with a comma": ["0,9", "0,1"],
@@ -123,6 +134,25 @@ def test_what_differs_between_rows_is_refused_wherever_it_stands(case, place):
 @pytest.mark.parametrize("name", ["nützlich", "total_reward", "pass_rate", "is_test_user"])
 def test_a_name_that_only_resembles_a_counts_is_judged(name):
     assert refusal(prepare, [QA | {name: value} for value in (1, 0)], chat()).fix == {"ignore": [name]}
+
+
+@pytest.mark.parametrize(
+    ("shape", "values", "name"),
+    [
+        (lambda value: CHAT | {"quality_class": value}, ["good", "bad"], "quality_class"),
+        (lambda value: {"messages": [U, A | {"metadata": {"note": value}}]}, [5, 1], "metadata.note"),
+        (lambda value: QA | {"details": {"finish_reason": value}}, ["length"] * 2, "details.finish_reason"),
+        (
+            lambda value: CHAT | {"raw": {"choices": [{"finish_reason": value}]}},
+            ["stop", "length"],
+            "raw.choices.finish_reason",
+        ),
+    ],
+)
+def test_a_mark_is_found_under_a_harmless_name_and_within_an_object(shape, values, name):
+    rows = list(map(shape, values))
+    assert refusal(prepare, rows, chat()).fix == {"ignore": [name]}
+    assert len(prepare(rows, chat(), ignore=[name])) == 2
 
 
 @pytest.mark.parametrize("said", ["{}", "the {} is out"])

@@ -311,9 +311,7 @@ def _langchain(message: Record) -> dict[Any, Any]:
             message[key] = value
     if not is_empty(message.pop("invalid_tool_calls", None)):
         raise unsupported("invalid_tool_call")
-    if is_list(parts := message.get("content", ())) and any(
-        type_of(part) in ("tool_use", "tool_call") for part in parts
-    ):
+    if is_list(parts := message.get("content", ())) and {"tool_use", "tool_call"} & {*map(type_of, parts)}:
         message.pop("tool_calls", None)  # which has them again
     reason = stop_reason(message.inner(message.get("response_metadata", {})))
     message.leave(_OF_LANGCHAIN)
