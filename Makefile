@@ -76,7 +76,7 @@ test-video: $(DEV)/versions/video/ready
 	$(WITH_TORCHVISION) $(DEV)/bin/pytest -q -n 2 --dist loadfile -k video tests/media tests/adapters/hf/test_clips.py
 
 test-tunix: $(DEV)/versions/tunix/ready
-	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 -W ignore::DeprecationWarning tests/adapters/test_tunix.py
+	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 -W ignore::DeprecationWarning tests/adapters/test_tunix*.py
 
 test-%: $(DEV)/versions/%/ready
 	PYTHONPATH="$(abspath $(<D))" $(DEV)/bin/pytest -q -n 2 --dist loadfile $(SHORT) $(SHORT_$*)
