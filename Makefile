@@ -33,10 +33,10 @@ QUICK := \
 	tests/test_pipeline.py tests/test_fields.py tests/test_values.py \
 	tests/formats tests/read tests/decontamination --ignore tests/formats/test_limits.py --ignore tests/read/test_hub.py \
 	--ignore tests/formats/columns/test_extras.py \
-	$(addprefix tests/tokens/test_,chunks.py cut.py encoder.py overflow.py weights.py) \
+	$(addprefix tests/tokens/test_,chunks.py encoder.py mask.py overflow.py truncate.py) \
 	tests/template/test_rule.py tests/chat/test_history.py tests/chat/test_transforms.py \
 	tests/corpus/preparation/test_prepare.py $(addprefix tests/corpus/test_,deduplicate.py mix.py phases.py split.py) \
-	tests/batching/test_collate.py tests/batching/test_dataset.py tests/batching/test_packs.py \
+	tests/batching/test_collate.py tests/batching/test_dataset.py tests/batching/test_bin_packing.py \
 	tests/batching/test_trees.py \
 	tests/recipe tests/cli/test_messages.py tests/cli/test_step.py
 

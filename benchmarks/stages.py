@@ -9,11 +9,11 @@ import turnpack
 
 STAGES = {  # the longest of these starts that a file's path has is the one that counts
     "Read": ["read/", "stores/"],
-    "Normalise": ["formats/", "coerce", "limits"],
+    "Normalise": ["formats/", "coerce", "limits", "recurring"],
     "Template": ["template/compiled", "template/codegen", "template/sandbox", "template/fast_paths/guards"],
     "Find spans": ["chat/", "template/"],
     "Tokenize": ["chat/tokenize", "tokens/"],
-    "Keys, mask, store": ["tokens/weights", "tokens/cut", "corpus/"],
+    "Keys, mask, store": ["tokens/mask", "tokens/truncate", "corpus/"],
     "Plan, collate": ["batching/"],
 }
 _ROOT = f"{Path(turnpack.__file__).parent}/"

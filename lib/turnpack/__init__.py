@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from turnpack.batching.bin_packing import alignment, plan_packs
 from turnpack.batching.collate import collate
-from turnpack.batching.packs import alignment, plan_packs
 from turnpack.errors import DataError, TemplateError
 from turnpack.layout.rows import micro_batches, stack_rows
 from turnpack.values import Batch, Conversation, Example, Examples, Message, Origin
@@ -14,10 +14,10 @@ _HOMES = {
     "batching.dataset": ("Batches", "batches"),
     "batching.pack": ("pack",),
     "chat.format": ("ChatFormat",),
-    "tokens.cut": ("Truncate",),
-    "tokens.weights": ("Mask",),
+    "tokens.truncate": ("Truncate",),
+    "tokens.mask": ("Mask",),
     "chat.tokenize": ("Tokenize",),
-    "chat.trainable": ("Render",),
+    "chat.render": ("Render",),
     "chat.transforms": ("chain", "encode"),
     "corpus.deduplicate": ("deduplicate",),
     "corpus.mix": ("mix",),
@@ -26,7 +26,7 @@ _HOMES = {
     "corpus.preparation.prepare": ("prepare",),
     "recipe.recipe": ("Recipe",),
     "decontamination.step": ("Decontaminate",),
-    "formats.stages": ("Normalize",),
+    "formats.normalize": ("Normalize",),
     "read.source": ("source",),
     "rollout.export": ("response_template",),
     "rollout.rollout": ("Rollout",),
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from turnpack.batching.dataset import Batches, batches
     from turnpack.batching.pack import pack
     from turnpack.chat.format import ChatFormat
+    from turnpack.chat.render import Render
     from turnpack.chat.tokenize import Tokenize
-    from turnpack.chat.trainable import Render
     from turnpack.chat.transforms import chain, encode
     from turnpack.corpus.corpus import Corpus
     from turnpack.corpus.deduplicate import deduplicate
@@ -45,13 +45,13 @@ if TYPE_CHECKING:
     from turnpack.corpus.preparation.prepare import prepare
     from turnpack.corpus.split import split
     from turnpack.decontamination.step import Decontaminate
-    from turnpack.formats.stages import Normalize
+    from turnpack.formats.normalize import Normalize
     from turnpack.read.source import source
     from turnpack.recipe.recipe import Recipe
     from turnpack.rollout.export import response_template
     from turnpack.rollout.rollout import Rollout
-    from turnpack.tokens.cut import Truncate
-    from turnpack.tokens.weights import Mask
+    from turnpack.tokens.mask import Mask
+    from turnpack.tokens.truncate import Truncate
 else:
 
     def __getattr__(name: str) -> object:

@@ -11,7 +11,7 @@ import PIL.Image
 
 from tests.support import tokenizers
 from turnpack import Normalize, prepare
-from turnpack.formats.normalize import Normalizer
+from turnpack.formats.normalizer import Normalizer
 
 stock = functools.cache(tokenizers.stock)
 

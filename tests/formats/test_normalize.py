@@ -15,8 +15,8 @@ from tests.formats.samples import BASE64, LOGS, TOOL_ROWS, A, U, call, calling, 
 from tests.support.models import SMOLLM, chat, tokenizer
 from tests.support.tokenizers import stock
 from turnpack import DataError, Normalize, encode, prepare
-from turnpack.formats.normalize import renormalize
-from turnpack.formats.registry import COLUMNS
+from turnpack.formats.normalizer import renormalize
+from turnpack.formats.ordinary import COLUMNS
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = "".join((DOCS / f"{name}.md").read_text(encoding="utf-8") for name in ("data", "weights", "tools", "logs"))

@@ -13,7 +13,7 @@ from tests.support import pages
 from tests.support.models import chat
 from turnpack import DataError, TemplateError, prepare
 from turnpack.formats import table
-from turnpack.formats.normalize import Normalizer
+from turnpack.formats.normalizer import Normalizer
 from turnpack.formats.preferences import PREFERENCES
 
 DATUM = {

@@ -10,7 +10,7 @@ import pytest
 from tests.formats.samples import A, U, sharegpt
 from tests.support.clips import sound_file, tone, video_file
 from turnpack import DataError, Normalize
-from turnpack.formats.normalize import renormalize
+from turnpack.formats.normalizer import renormalize
 from turnpack.media import container
 from turnpack.media.audio import read_audio
 

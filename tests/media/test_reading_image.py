@@ -14,7 +14,7 @@ import pytest
 from tests.formats.samples import A, U, call, calling, jsonl, result, sharegpt, text
 from tests.support.images import drawing, processor
 from turnpack import ChatFormat, DataError, Normalize, encode, source
-from turnpack.formats.normalize import Normalizer, renormalize
+from turnpack.formats.normalizer import Normalizer, renormalize
 from turnpack.media import image as decoding
 from turnpack.media import sources
 from turnpack.media.image import open_image

@@ -9,7 +9,7 @@ import pytest
 from tests.formats.samples import A, U
 from tests.support.clips import all_frames, frame_at, sound_file, tone, video_file
 from turnpack import DataError, Normalize
-from turnpack.formats.normalize import renormalize
+from turnpack.formats.normalizer import renormalize
 from turnpack.media import video
 from turnpack.media.video import measure_file, measure_frames, read_video
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.masks import answer, system, user
 from turnpack import Normalize, TemplateError
 from turnpack.chat.format import with_internals
-from turnpack.chat.render import render
+from turnpack.chat.renderings import render
 from turnpack.template import finder
 from turnpack.template.fast_paths import by_shape
 

@@ -5,7 +5,7 @@ from tests.support import models
 from tests.support.masks import exchanges
 from tests.support.tokenizers import sentencepiece, stock
 from turnpack import ChatFormat, Corpus, Example, Truncate, batches, encode, prepare, split
-from turnpack.tokens.cut import chunks
+from turnpack.tokens.truncate import chunks
 
 CHAT = stock("smollm2")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from turnpack.batching.bin_packing import Packs, Units, best_fit, longest_first, offsets_of, ramps
 from turnpack.batching.draws import permuted
-from turnpack.batching.packs import Packs, Units, best_fit, longest_first, offsets_of, ramps
 from turnpack.options import BatchOptions
 from turnpack.values import Ints
 

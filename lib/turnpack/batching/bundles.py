@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from turnpack.batching.bin_packing import Packs, Units, offsets_of, ramps
 from turnpack.batching.draws import uniform
-from turnpack.batching.packs import Packs, Units, offsets_of, ramps
 from turnpack.batching.prefixes import overlap, shared_slots, stem_of, tree_size
 from turnpack.batching.table import Table
 from turnpack.options import BatchOptions

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from turnpack.batching.packs import offsets_of, ramps
+from turnpack.batching.bin_packing import offsets_of, ramps
 from turnpack.batching.prefixes import branches_of, slots
 from turnpack.batching.table import PlainExamples, common_fields, group_places
 from turnpack.errors import require_count

@@ -10,8 +10,8 @@ from typing import Any
 import grain
 import numpy as np
 
+from turnpack.batching.bin_packing import misfit
 from turnpack.batching.collate import Geometry, lay_out
-from turnpack.batching.packs import misfit
 from turnpack.batching.prefixes import slots_together
 from turnpack.batching.processes import Prefetched
 from turnpack.batching.steps import (

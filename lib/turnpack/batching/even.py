@@ -11,9 +11,9 @@ import itertools
 import numpy as np
 
 from turnpack.batching.balanced import spread_over
+from turnpack.batching.bin_packing import Packs, Units, best_fit, longest_first, offsets_of
 from turnpack.batching.bundles import Links
 from turnpack.batching.draws import drawn_order
-from turnpack.batching.packs import Packs, Units, best_fit, longest_first, offsets_of
 from turnpack.batching.table import Table
 from turnpack.errors import explain
 from turnpack.options import BatchOptions

@@ -18,9 +18,9 @@ import xxhash
 from grain.experimental import index_shuffle
 
 from turnpack.batching.balanced import BalancedSamples, plan_balanced
+from turnpack.batching.bin_packing import Packs, Units, offsets_of, plan_packs, units_of
 from turnpack.batching.bundles import bundlings
 from turnpack.batching.even import even_rows
-from turnpack.batching.packs import Packs, Units, offsets_of, plan_packs, units_of
 from turnpack.batching.table import LazyChain, Table
 from turnpack.errors import explain
 from turnpack.options import BatchOptions

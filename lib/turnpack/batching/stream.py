@@ -19,9 +19,9 @@ import grain
 import numpy as np
 import xxhash
 
+from turnpack.batching.bin_packing import misfit
 from turnpack.batching.collate import Geometry, lay_out
 from turnpack.batching.dataset import spec_of
-from turnpack.batching.packs import misfit
 from turnpack.batching.prefixes import LEAST_OVERLAP, overlap, shared_slots, slots_together, stem_of
 from turnpack.batching.table import checked_element, group_places
 from turnpack.errors import DataError

@@ -4,10 +4,10 @@ In: a normalised Conversation and a `ChatFormat`. Out: Examples, one at a time o
 
     format.py      ChatFormat, which `loading.py` and `own_code.py` make of a model's tokenizer
     transforms.py  `encode` and `chain`, which put the stages together
-    trainable.py   Render: Conversations -> Texts   the stage, which uses the next three
-    render.py      a block's texts and turns, from `template/` and `media/`
+    render.py      Render: Conversations -> Texts   the stage, which uses the next three
+    renderings.py  a block's texts and turns, from `template/` and `media/`
     history.py     splits a conversation whose template rewrites earlier turns
-    losses.py      refuses or notes what a rendering does not show
+    not_shown.py   refuses or notes what a rendering does not show
     tokenize.py    Tokenize: Texts -> Tokenized     ids, and where the answers are among them
 
 `tokens/` goes on with Mask and Truncate, and `blocks.py` has the values that pass between the stages.

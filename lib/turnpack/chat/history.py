@@ -8,7 +8,7 @@ from typing import Any
 
 from turnpack.blocks import Rendered, Turn
 from turnpack.chat.format import ChatFormat, internals_of
-from turnpack.chat.render import Renderings, render, text_of, with_messages
+from turnpack.chat.renderings import Renderings, render, text_of, with_messages
 from turnpack.chat.tokenize import tokenize
 from turnpack.errors import TemplateError, explain
 from turnpack.options import History, TrainOn

@@ -1,328 +1,280 @@
-"""Conversations to text and turns: which template each gets, with which variables, or how it goes without one."""
+"""Render: a block of Conversations to the texts that are trained, provided that they teach what the rows say.
 
-import bisect
-import collections
+Most rows are *routine*: they go from the groups of `renderings.py` straight into the block's arrays. Any other row is
+taken by itself, to be split (`history.py`), refused or noted (`not_shown.py`), or joined to its other side.
+"""
+
+import copy
+import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, Self, TypeAlias, get_args
 
-import numpy as np
+from turnpack.blocks import Label, Rendered, Texts, Trail, Turn
+from turnpack.chat import not_shown
+from turnpack.chat.format import ChatFormat, internals_of, require_format
+from turnpack.chat.history import may_split, render_history
+from turnpack.chat.renderings import Renderings
+from turnpack.chat.tokenize import as_element, reference_only
+from turnpack.coerce import unquoted
+from turnpack.errors import DataError, OnError, RowError, require_choice
+from turnpack.formats.columns import extras_in
+from turnpack.formats.normalize import Item, account, items_of, refuse
+from turnpack.formats.normalizer import other_columns
+from turnpack.formats.preferences import without_prompt_loss
+from turnpack.ledger import Finder, Ledger
+from turnpack.notes import Note, ignored_names
+from turnpack.options import History, TrainOn
+from turnpack.pipeline import Stage, Transform
+from turnpack.tokens.mask import Mask
+from turnpack.tokens.truncate import Truncate
+from turnpack.values import from_fields
 
-from turnpack.blocks import NO_TURN, Attached, IdRun, Messages, Rendered, TextRun, Turn, Variables
-from turnpack.chat.format import ChatFormat, FormatInternals, internals_of
-from turnpack.chat.losses import are_all_read, unused_message_keys, unused_variables
-from turnpack.coerce import as_list, is_empty
-from turnpack.errors import NO_TEMPLATE, DataError, RowError, TemplateError, explain
-from turnpack.formats.messages.tools import undeclared_calls
-from turnpack.formats.record import UNFINISHED
-from turnpack.formats.token_ids import holds_ids, token_row
-from turnpack.limits import json_value
-from turnpack.media.sources import media_parts
-from turnpack.template.fast_paths.by_shape import Group
-from turnpack.template.finder import RESERVED, SpanFinder
-from turnpack.template.rule import has_weighted_parts
-from turnpack.template.slow_path import FoundSpans
-from turnpack.values import Ints, MediaKind
+_Choices: TypeAlias = dict[TrainOn | None, list[list[Rendered]]]
+"""By `train_on`, the renderings of each of a row's sides. Most rows are the same for any, which is `None`."""
 
-VARIABLE_COLUMNS = frozenset({"chat_template_kwargs", "documents"})
-
-_CHOOSING = VARIABLE_COLUMNS | {"tools"}
-_NOTHING_ATTACHED = Attached()
-_FIELDS = len(Turn._fields)
-_EMBEDDING_ROWS = 1024  # models pad their embedding to a multiple of this at most, and can sample the ids that it adds
+SPLIT = Note("split where the template rewrites history")
+_new_label = from_fields(Label)
 
 
-class Renderings:
-    """The renderings of a block's conversations, which go by their numbers in it.
+class _Made(NamedTuple):
+    """What a block has given so far: renderings for `Renderings.runs`, and the fields of its `Trail`."""
 
-    Those that share a shape are rendered at once, into a text each and one array of turns. A `Rendered` is made only
-    for a conversation that is asked for by itself, and that is when the others are rendered and faults are raised.
+    chosen: list[int | Rendered]
+    labels: list[Label]
+    faults: list[tuple[str, RowError, int, Finder]]
+
+
+@dataclass(frozen=True)
+class Render(Stage, Transform):
+    """A Conversation to its text, with the places of its answers. Where the template rewrites history, it is several.
+
+    A row that no `Normalize` has read is read as by one without options, which guards the paths of its media.
 
     Attributes:
-        groups: The conversations that were rendered at once.
-        complete: The numbers of those among them whose `Rendered` would hold no more than their text and turns.
+        history, ignore: As for `prepare`.
+        on_error: `"skip"` gives `None` for a row that the template cannot render whole.
     """
 
-    def __init__(self, chat: ChatFormat, conversations: Sequence[Mapping[str, Any]]) -> None:
-        self.chat, self.conversations = chat, conversations
-        self.groups: list[Group] = []
-        self.complete: set[int] = set()
-        self._group_of: dict[int, Group] = {}
-        self._excerpts: dict[tuple[int, ...], Renderings] = {}
-        for finder, chats in _by_template(chat, conversations).items():
-            variable_columns = finder.reads | VARIABLE_COLUMNS
-            for group in finder.by_shape(chats):
-                self.groups.append(group)
-                self._group_of |= dict.fromkeys(group.numbers, group)
-                if group.traits.has_weights or group.traits.has_other_keys:
-                    continue
-                self.complete.update(
-                    number
-                    for number in group.numbers
-                    if variable_columns.isdisjoint(conversations[number]) or are_all_read(conversations[number], finder)
-                )
-                self.complete.difference_update(group.notes, group.calling_others)
+    takes, gives = "Normalize", "Render"
 
-    def __getitem__(self, number: int) -> Rendered:
-        chat, conversation = self.chat, self.conversations[number]
-        if (group := self._group_of.get(number)) is not None:
-            found, internals = group.spans(bisect.bisect_left(group.numbers, number)), internals_of(chat)
-            if number in self.complete and not internals.fold_system:
-                return Rendered(found.text, found.turns, None, (), _lacks_bos(internals, found.text))
-            return _chat(chat, conversation, found)
-        if "messages" in conversation:
-            return _chat(chat, conversation, None)
-        if holds_ids(conversation):
-            return _ids(conversation, internals_of(chat).encoder.description.vocabulary_size)
-        return _without_template(chat, conversation)
+    chat: ChatFormat
+    _: KW_ONLY
+    history: History = "as_served"
+    ignore: str | Collection[str] = ()
+    on_error: OnError = "raise"
+    _train_on: tuple[TrainOn, ...] = field(default=get_args(TrainOn), init=False, repr=False)
+    _max_len: int | None = field(default=None, init=False, repr=False)
 
-    def excerpt(self, number: int, messages: Sequence[int]) -> Rendered:
-        """A conversation with only these of its messages. Its whole group is rendered so, as it will be split alike."""
-        numbers = group.numbers if (group := self._group_of.get(number)) else [number]
-        if (excerpts := self._excerpts.get(key := (numbers[0], *messages))) is None:
-            alike = (self.conversations[other] for other in numbers)
-            excerpts = Renderings(self.chat, [with_messages(conversation, messages) for conversation in alike])
-            if len(numbers) > 1:
-                self._excerpts[key] = excerpts
-        return excerpts[bisect.bisect_left(numbers, number)]
+    def __post_init__(self) -> None:
+        require_format(self.chat)
+        require_choice("history", self.history, get_args(History))
+        require_choice("on_error", self.on_error, get_args(OnError))
+        object.__setattr__(self, "ignore", ignored_names(self.ignore))
 
-    def runs(self, chosen: Sequence[int | Rendered]) -> list[TextRun | IdRun]:
-        """These renderings in flat arrays. A number stands for a conversation that is `complete`."""
-        if len(self.groups) == 1 and chosen == self.groups[0].numbers:
-            _, texts, turns, *_ = self.groups[0]
-            return [self._text_run(texts, turns.reshape(-1, _FIELDS), np.array([turns.shape[1]] * len(texts)))]
-        tables, places, size = list[Ints](), dict[int, tuple[str, int, int]](), 0
-        for numbers, texts, turns, *_ in self.groups:  # each has its text, its first row in the table and its count
-            count = turns.shape[1]
-            places.update(zip(numbers, zip(texts, itertools.count(size, count), itertools.repeat(count)), strict=True))
-            tables.append(turns.reshape(-1, _FIELDS))
-            size += count * len(numbers)
-        runs: list[TextRun | IdRun] = []
-        for are_ids, alike in itertools.groupby(chosen, lambda one: type(one) is Rendered and one.ids is not None):
-            run: list[Any] = list(alike)
-            if are_ids:
-                runs.append(IdRun([own.ids for own in run], [own.attached for own in run]))
+    def run(self, block: Iterable[Item], ledger: Ledger) -> Texts | None:
+        items = _paired(list(block), self, ledger)
+        renderings = Renderings(self.chat, [item.read.conversation for item in items])
+        routine, made, has_bare = self._routine(renderings), _Made([], [], []), False
+        for number, (row, read, reading) in enumerate(items):
+            if number not in routine or read.preference or reading.extras:
+                if sides := _sides(items, number):
+                    self._add_row(renderings, number, sides, made, ledger)
+            elif (is_bare := not (read.notes or other_columns(read.conversation))) and has_bare:
+                made.labels.append(_new_label((row, {}, None)))  # the first such row has told the ledger all
+                made.chosen.append(number)
             else:
-                runs.append(self._gathered(run, places, tables))
-        return runs
+                self._add_routine(number, items[number], made, ledger)
+                has_bare = has_bare or is_bare
+        return Texts(renderings.runs(made.chosen), Trail(made.labels, made.faults)) if made.chosen else None
 
-    def _gathered(
-        self, chosen: Sequence[int | Rendered], places: Mapping[int, tuple[str, int, int]], tables: Sequence[Ints]
-    ) -> TextRun:
-        """The turns of each `Rendered` go after those of the `tables`, and one gather then puts all in order."""
-        size, added, weights = sum(map(len, tables)), list[Turn](), list[float]()
+    def before(self, later: Sequence[Stage]) -> Self:
+        """How a history is split depends on what is trained. Alone, it renders for each choice that `Mask` has."""
+        masks = [stage for stage in later if isinstance(stage, Mask)]
+        limits = [stage.max_len for stage in later if isinstance(stage, Truncate)]
+        aimed = copy.copy(self)
+        if masks:
+            object.__setattr__(aimed, "_train_on", (masks[0].train_on,))
+            object.__setattr__(aimed, "_max_len", limits[0] if limits else None)
+        return aimed
 
-        def place(one: Rendered) -> tuple[str, int, int]:
-            first, items = len(added), one.attached.media.items if one.attached.media else ()
-            added.extend(one.turns)
-            weights.extend([one.weights[turn.message] for turn in one.turns] if one.weights else [1] * len(one.turns))
-            if one.parts or items:
-                added.extend(Turn(part.start, part.stop, NO_TURN) for part in one.parts)
-                added.extend(Turn(item.start, item.stop, NO_TURN) for item in items)
-                weights.extend([*(part.weight for part in one.parts), *[1] * len(items)])
-            return one.text, size + first, len(added) - first
+    def on_slow_path(self) -> Self:
+        return dataclasses.replace(self, chat=reference_only(self.chat))
 
-        texts, *columns = zip(*[places[one] if isinstance(one, int) else place(one) for one in chosen], strict=True)
-        firsts, counts = np.array(columns, np.int64)
-        ends = counts.cumsum()
-        order = (firsts + counts - ends).repeat(counts) + np.arange(ends[-1])
-        table = np.fromiter(itertools.chain.from_iterable(added), np.int64).reshape(-1, _FIELDS)
-        run: Any = self._text_run(list(texts), np.concatenate([*tables, table]).take(order, 0), counts)
-        run.weights[order >= size] = weights
-        for index, one in enumerate(chosen):
-            if type(one) is Rendered:
-                run.literals[index], run.add_bos[index] = one.literals, one.add_bos
-                run.starts_with_next[index], run.attached[index] = one.starts_with_next, one.attached
-        return run
+    def block_of(self, elements: Iterable[Any], ledger: Ledger) -> Iterable[Item]:
+        return items_of(elements, self, tuple(self.ignore), ledger)
 
-    def _text_run(self, texts: Sequence[str], spans: Ints, counts: Ints) -> TextRun:
-        """For conversations that are `complete`."""
-        internals, size = internals_of(self.chat), len(texts)
-        add_bos = [_lacks_bos(internals, text) for text in texts] if internals.is_processor else [False] * size
-        weights = np.ones(len(spans), np.float32)
-        return TextRun(texts, spans, counts, weights, [()] * size, add_bos, [False] * size, [_NOTHING_ATTACHED] * size)
+    def elements_of(self, block: Texts, ledger: Ledger) -> dict[int, Any]:
+        return as_element(block, ledger)
 
+    def _routine(self, renderings: Renderings) -> set[int]:
+        """The conversations in which there is nothing to split, to refuse or to note, whatever is trained.
 
-def render(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
-    return Renderings(chat, [conversation])[0]
+        Those of a group have the same flags and the same blank messages, so its first speaks for all.
+        """
+        routine, coverage = set(renderings.complete), internals_of(self.chat).encoder.coverage
+        for group in renderings.groups:
+            messages = renderings.conversations[group.numbers[0]]["messages"]
+            if not self._are_routine(group.flags) or not_shown.has_blank(messages):
+                routine.difference_update(group.numbers)
+            elif not coverage.is_complete and coverage.missing("\n".join(group.texts)) is not None:
+                lacking = (coverage.missing(text) is not None for text in group.texts)
+                routine.difference_update(itertools.compress(group.numbers, lacking))
+        return routine
 
+    def _are_routine(self, turns: Sequence[Turn]) -> bool:
+        return not (may_split(turns, self.history) or any(turn.loses_reasoning for turn in turns))
 
-def with_messages(conversation: Mapping[str, Any], numbers: Sequence[int]) -> dict[str, Any]:
-    return {**conversation, "messages": list(map(conversation["messages"].__getitem__, numbers))}
-
-
-def text_of(chat: ChatFormat, conversation: Mapping[str, Any], *, prompt: bool = False) -> str | None:
-    """Just the text, or what a server would give the model to go on from; `None` if the template refuses."""
-    messages = conversation["messages"]
-    finder, variables = template_for(chat, conversation, [part["type"] for _, part in media_parts(messages)])
-    return finder.text(_fold_system(messages) if internals_of(chat).fold_system else messages, variables, prompt)
-
-
-def _by_template(
-    chat: ChatFormat, conversations: Sequence[Mapping[str, Any]]
-) -> dict[SpanFinder, dict[int, tuple[Messages, Variables]]]:
-    """The chats as their templates get them. One for which there is none is left out, and meets that fault again."""
-    chats: dict[SpanFinder, dict[int, tuple[Messages, Variables]]] = collections.defaultdict(dict)
-    fold_system, usual = internals_of(chat).fold_system, None
-    for number, conversation in enumerate(conversations):
-        if (messages := conversation.get("messages")) is None:
-            continue
+    def _add_routine(self, whole: int | Rendered, item: Item, made: _Made, ledger: Ledger) -> None:
         try:
-            if _CHOOSING.isdisjoint(conversation):
-                finder, variables = usual = usual or template_for(chat, conversation)
-            else:
-                finder, variables = template_for(chat, conversation)
-        except RowError:
-            continue
-        chats[finder][number] = _fold_system(messages) if fold_system else messages, variables
-    return chats
+            made.labels.append(_new_label((item.row, account(item, (), self.ignore, ledger), None)))
+            made.chosen.append(whole)
+        except RowError as error:
+            ledger.fault(error, item.row, item.reading.finder)
+
+    def _add_row(self, block: Renderings, first: int, sides: list[Item], made: _Made, ledger: Ledger) -> None:
+        """All that one row gives, or nothing if any of it is refused. `first` is the number of its first side."""
+        row, read, reading = sides[0]
+        try:
+            wholes = [self._whole(block, number, side) for number, side in enumerate(sides, first)]
+            has_more = read.preference or reading.extras or wholes[0].notes
+            is_routine = not has_more and self._are_routine(wholes[0].turns)
+            choices, faults = ({}, {}) if is_routine else self._choices(block, first, wholes)
+        except RowError as error:
+            refuse(error, row, self, ledger)
+            return
+        if is_routine:
+            self._add_routine(wholes[0], sides[0], made, ledger)
+            return
+        try:
+            finished = {train_on: self._accounted(sides, choice, ledger) for train_on, choice in choices.items()}
+        except RowError as error:
+            ledger.fault(error, row, reading.finder)
+            return
+        for train_on, own in finished.items():
+            made.labels.extend([Label(row, _columns(read.conversation, own[0]), train_on)] * len(own))
+            made.chosen.extend(own)
+        made.faults.extend((train_on, fault, row, self) for train_on, fault in faults.items())
+
+    def _whole(self, block: Renderings, number: int, item: Item) -> Rendered:
+        """The whole conversation. An empty answer gets the weight 0, unless it is one that is compared."""
+        whole = not_shown.with_text_notes(block[number], item.read.conversation, internals_of(self.chat))
+        return whole if item.read.preference else not_shown.without_empty_answers(whole, item.read.conversation)
+
+    def _choices(
+        self, block: Renderings, first: int, wholes: list[Rendered]
+    ) -> tuple[_Choices, dict[TrainOn, RowError]]:
+        """The renderings of one row, whose first side this is, and the faults that only some `train_on` meet."""
+        choices: _Choices = {}
+        faults = {}
+        for train_on in self._train_on:
+            try:
+                made = [self._trained(block, number, whole, train_on) for number, whole in enumerate(wholes, first)]
+            except RowError as error:
+                faults[train_on] = error
+                continue
+            if len(self._train_on) == 1 or (not choices and not faults and all(map(_is_whole, made, wholes))):
+                return {None: made}, {}
+            choices[train_on] = made
+        if not choices:
+            raise faults[self._train_on[0]]
+        return choices, faults
+
+    def _trained(self, block: Renderings, number: int, whole: Rendered, train_on: TrainOn) -> list[Rendered]:
+        renderings = render_history(block, number, whole, self.history, train_on, self._max_len)
+        for place, rendered in enumerate(renderings):
+            if notes := [*rendered.notes, *not_shown.lost_reasoning(rendered, self.history, train_on)]:
+                accepted = not_shown.accepted(notes, block.conversations[number], self.ignore)
+                renderings[place] = rendered._replace(notes=accepted)
+        return renderings
+
+    def _accounted(self, sides: list[Item], choice: list[list[Rendered]], ledger: Ledger) -> list[Rendered]:
+        """Accounts for what is left of each side, and attaches its extras and its place in a group."""
+        finished = []
+        for item, renderings in zip(sides, choice, strict=True):
+            notes = [note for rendered in renderings for note in rendered.notes]
+            account(item, [*notes, SPLIT] if len(renderings) > 1 else notes, self.ignore, ledger)
+            if item.reading.extras:
+                extras = extras_in(item.read.conversation, item.reading.extras, renderings[0].ids)
+                renderings = [own._replace(attached=own.attached._replace(extras=extras)) for own in renderings]
+            finished.append(renderings)
+        return _grouped(sides, finished) if sides[0].read.preference else finished[0]
 
 
-def _chat(chat: ChatFormat, conversation: Mapping[str, Any], by_shape: FoundSpans | None) -> Rendered:
-    """`by_shape` is what the fast path has found, if anything."""
-    internals = internals_of(chat)
-    messages = _fold_system(conversation["messages"]) if internals.fold_system else conversation["messages"]
-    weights, media, is_plain = None, [], True
-    for message in messages:
-        if type(message["content"]) is list or "weight" in message:
-            weights, media, is_plain = _weights(messages), [part for _, part in media_parts(messages)], False
-            break
-        is_plain = is_plain and len(message) == 2
-    finder, variables = template_for(chat, conversation, [part["type"] for part in media] if media else ())
-    weigh_context = weights is not None and any(m.get("weight", 1) != 1 and m["role"] != "assistant" for m in messages)
-    folded = len(conversation["messages"]) - len(messages)
-    try:
-        found = by_shape if by_shape and not weigh_context else finder.by_marks(messages, variables, weigh_context)
-    except RowError as error:
-        error.index = None if error.index is None else error.index + folded
-        raise
-    text, turns, escaped, literals, parts, notes = found
-    if folded:
-        turns = [turn._replace(message=turn.message + folded) for turn in turns]
-        weights = weights and [1.0] * folded + weights
-    if not is_plain:
-        notes = [*notes, *unused_message_keys(messages, lambda given: finder.text(given, variables), finder.words)]
-        notes += undeclared_calls(conversation["messages"], variables.get("tools", ()))
-    if not are_all_read(conversation, finder):
-        notes = [*notes, *unused_variables(conversation, messages, variables, finder)]
-    rendered = Rendered(text, turns, weights, literals, _lacks_bos(internals, text), notes, parts)
-    if media and internals.media:
-        return internals.media.expand(rendered, escaped, media, internals.added_tokens.pattern)
-    return rendered
+def _paired(items: list[Item], finder: Finder, ledger: Ledger) -> list[Item]:
+    """The items, with the sides of each preference row in order. If one side was dropped, the other goes too."""
+    paired: list[Item] = []
+    if not any(item.read.preference for item in items):
+        return items
+    for row, own in itertools.groupby(items, lambda item: item.row if item.read.preference else None):
+        if row is None:
+            paired += own
+        elif row not in ledger.faults:
+            try:
+                paired += _in_pairs(list(own))
+            except RowError as error:
+                refuse(error, row, finder, ledger)
+    return paired
 
 
-def _lacks_bos(internals: FormatInternals, text: str) -> bool:
-    """Unlike a tokenizer, a processor adds the BOS that its template leaves out."""
-    has_bos = internals.is_processor and internals.bos_id is not None
-    return has_bos and not text.startswith(internals.special_tokens["bos_token"])
+def _sides(items: list[Item], first: int) -> list[Item]:
+    """The item alone. For a preference row, all its items if this is the first, and else none."""
+    if not items[first].read.preference:
+        return [items[first]]
+    row, stop = items[first].row, first
+    if not first or items[first - 1].row != row:
+        while stop < len(items) and items[stop].row == row:
+            stop += 1
+    return items[first:stop]
 
 
-def _weights(messages: Messages) -> list[float] | None:
-    weights = [0.0 if _is_muted(message) else message.get("weight", 1.0) for message in messages]
-    return weights if any(weight != 1 for weight in weights) else None
-
-
-def _is_muted(message: Mapping[str, Any]) -> bool:
-    """An answer that consists of parts of weight 0 is not trained at all, not even on its stop token."""
-    if not has_weighted_parts(message) or "tool_calls" in message or "reasoning_content" in message:
-        return False
-    return not any(part.get("weight", 1) for part in message["content"] if part.get("text"))
-
-
-def _fold_system(messages: Messages) -> Messages:
-    count = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    if not count:
-        return messages
-    first: dict[str, Any] = {"role": "user", "content": ""}
-    rest = messages[count:]
-    if rest and rest[0]["role"] == "user":
-        first, rest = rest[0], rest[1:]
-    contents = [message["content"] for message in (*messages[:count], first) if message["content"]]
-    if all(isinstance(content, str) for content in contents):
-        return [first | {"content": "\n\n".join(contents)}, *rest]
-    parts = [part for content in contents[:-1] for part in (*_as_parts(content), {"type": "text", "text": "\n\n"})]
-    return [first | {"content": parts + _as_parts(contents[-1])}, *rest]
-
-
-def _as_parts(content: Any) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _without_template(chat: ChatFormat, conversation: Mapping[str, Any]) -> Rendered:
-    """A prompt and its completion, or plain text, after the tokenizer's own BOS and before exactly one EOS."""
-    internals = internals_of(chat)
-    eos, bos = (
-        internals.special_tokens.get("eos_token"),
-        internals.special_tokens["bos_token"] if internals.bos_id is not None else "",
-    )
-    if not eos:
-        raise TemplateError("The tokenizer has no EOS to end the row with. Set its eos_token.", reason=NO_TEMPLATE)
-    paired = isinstance(conversation.get("prompt"), str) and isinstance(conversation.get("completion"), str)
-    prompt, answer = (conversation["prompt"], conversation["completion"]) if paired else ("", conversation["text"])
-    while answer.rstrip().endswith(eos):
-        answer = answer.rstrip().removesuffix(eos)
-    prompt, answer = (prompt.removeprefix(bos), answer) if prompt else ("", answer.removeprefix(bos))
-    body = prompt + answer
-    finder = internals.protected_tokens
-    literals = [found.span() for found in finder.pattern.finditer(body)] if finder.found_in(body) else ()
-    eos = "" if paired and conversation.get(UNFINISHED) is True else eos
-    turns = [Turn(len(prompt), len(body) + len(eos), 0, True, True)] if body else []
-    weights = [weight] if isinstance(weight := conversation.get("weight"), float) else None
-    return Rendered(body + eos, turns, weights, literals, bool(bos))
-
-
-def template_for(
-    chat: ChatFormat, conversation: Mapping[str, Any], media: Sequence[MediaKind] = ()
-) -> tuple[SpanFinder, Variables]:
-    """The template that transformers would choose for this row, and the row's variables.
-
-    Tables hold an empty list of tools for rows that have none. So it reaches only a model's `tool_use` template,
-    which transformers chooses for it: some others would announce tools and then list none.
-    """
-    tools = conversation.get("tools") or internals_of(chat).tools
-    if tools is None and "tools" in conversation and "tool_use" in internals_of(chat).templates:
-        tools = []
-    finder = internals_of(chat).span_finder(tools, media)
-    variables = {} if tools is None else {"tools": tools}
-    if len(conversation) == 1 or VARIABLE_COLUMNS.isdisjoint(conversation):
-        return finder, variables
-
-    kwargs = conversation.get("chat_template_kwargs") or {}
-    if taken := RESERVED.intersection(kwargs):
-        raise DataError(f"`chat_template_kwargs` cannot set {sorted(taken)}. Remove that.", reason="wrong type")
-    variables |= kwargs
-    if not is_empty(conversation.get("documents")) and kwargs.get("documents") is None and "documents" in finder.reads:
-        variables["documents"] = _documents(conversation["documents"])
-    return finder, variables
-
-
-def _documents(cell: Any) -> list[dict[str, Any]]:
-    error = DataError(
-        explain(
-            '`documents` reaches the template, and is no list of objects such as {{"title": "Tides", "text": '
-            '"..."}}. Make it one. If the model should not see it, give {columns:fix}.',
-            columns={"original_documents": "documents"},
-        ),
-        reason="wrong type",
-    )
-    try:
-        documents = as_list(cell, "`documents`")
-    except DataError:
-        raise error from None
-    if not all(isinstance(document, Mapping) for document in documents):
-        raise error
-    filled = [{key: value for key, value in document.items() if value is not None} for document in documents]
-    return json_value(filled, "`documents`")  # Arrow gives each one the keys of all the others, as nulls
-
-
-def _ids(conversation: Mapping[str, Any], vocabulary_size: int) -> Rendered:
-    row = token_row(conversation)
-    bound = -(-vocabulary_size // _EMBEDDING_ROWS) * _EMBEDDING_ROWS
-    if row.tokens.size and not 0 <= row.tokens.min() <= row.tokens.max() < bound:
-        at = np.flatnonzero((row.tokens < 0) | (row.tokens >= bound))[0]
+def _in_pairs(sides: list[Item]) -> list[Item]:
+    """Each chosen side before its rejected one. There are several pairs if the user's steps have made them."""
+    places = [(side, side.read.preference) for side in sides if side.read.preference]
+    if places[0][1].size == 1:
+        return sides
+    chosen, rejected = ([side for side, own in places if own.place == place] for place in (0, 1))
+    if len(chosen) != len(rejected):
         raise DataError(
-            f"Token {at} has the id {row.tokens[at]}, but this tokenizer's vocabulary goes from 0 to "
-            f"{vocabulary_size - 1}. Give the ChatFormat of the tokenizer that made the ids.",
-            reason="id outside the vocabulary",
+            f"The steps made {len(chosen)} conversation(s) of the chosen side and {len(rejected)} of the rejected one. "
+            "Give as many of each, or none to drop the pair.",
+            reason="uneven pair",
         )
-    return Rendered("", (), ids=row)
+    return [side for pair in zip(chosen, rejected, strict=True) for side in _pair(pair)]
+
+
+def _pair(sides: tuple[Item, Item]) -> list[Item]:
+    muted: list[Any] = without_prompt_loss(sides[0].read.conversation, sides[1].read.conversation)
+    return [side._replace(read=side.read._replace(conversation=own)) for side, own in zip(sides, muted, strict=True)]
+
+
+def _grouped(sides: list[Item], renderings: list[list[Rendered]]) -> list[Rendered]:
+    """The renderings with their places in their groups. A side whose history is split gives its group more members."""
+    size, placed = sides[0].read.preference.size if sides[0].read.preference else 1, list[Rendered]()
+    for start in range(0, len(sides), size):
+        group = list(zip(sides[start : start + size], renderings[start : start + size], strict=True))
+        members = [(own, side.read.preference) for side, each in group for own in each if side.read.preference]
+        is_text = size == 2 and all(_is_completion(side.read.conversation) for side, _ in group)
+        for place, (own, preference) in enumerate(members):
+            attached = own.attached._replace(preference=preference._replace(place=place, size=len(members)))
+            placed.append(own._replace(attached=attached, starts_with_next=is_text and not place))
+    return placed
+
+
+def _is_completion(conversation: Mapping[str, Any]) -> bool:
+    return "messages" not in conversation and "completion" in conversation
+
+
+def _is_whole(renderings: list[Rendered], whole: Rendered) -> bool:
+    """Whether a conversation is trained as it was rendered whole. If all its answers can be, any of them can."""
+    return (renderings[0].text, renderings[0].weights) == (whole.text, whole.weights)
+
+
+def _columns(conversation: Mapping[str, Any], rendered: Rendered) -> Mapping[str, Any]:
+    """An extra that is one number stays a column too, by which `split` can go."""
+    columns, extras = other_columns(conversation), rendered.attached.extras
+    if not extras:
+        return columns
+    others = {name: cell for name, cell in columns.items() if name not in extras}
+    return others | {name: unquoted(columns[name]) for name, values in extras.items() if not values.ndim}

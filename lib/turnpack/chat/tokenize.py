@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from turnpack.blocks import NO_TURN, Attached, IdRun, Rendered, TextRun, Texts, Tokenized, Trail, Turn, TurnTable
 from turnpack.chat.format import ChatFormat, internals_of, require_format, with_internals
-from turnpack.chat.render import Renderings
+from turnpack.chat.renderings import Renderings
 from turnpack.ledger import Ledger
 from turnpack.pipeline import Stage, Transform, require_input
 from turnpack.tokens.reference import TextBatch, TokenBatch

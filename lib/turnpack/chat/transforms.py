@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 
 from turnpack.chat.format import ChatFormat, internals_of, require_format
+from turnpack.chat.render import SPLIT, Render
 from turnpack.chat.tokenize import Tokenize
-from turnpack.chat.trainable import SPLIT, Render
 from turnpack.decontamination.step import CONTAMINATED, Decontaminate
 from turnpack.errors import DataError, TemplateError, explain
-from turnpack.formats.stages import GivesConversations, Item, Normalize, Step, Steps
+from turnpack.formats.normalize import GivesConversations, Item, Normalize, Step, Steps
 from turnpack.formats.token_ids import IDS, has_ids, holds_ids
 from turnpack.ledger import NO_DRAWS, ChainLedger, Ledger
 from turnpack.notes import ignored_names
 from turnpack.options import History, TrainOn
 from turnpack.pipeline import Chain, Each, Stage, UserFunction, checked, require_input, run_on_elements
-from turnpack.tokens.weights import Mask
+from turnpack.tokens.mask import Mask
 from turnpack.values import Example, Examples
 
 

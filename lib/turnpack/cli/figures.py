@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from turnpack.batching.bin_packing import plan_packs
 from turnpack.batching.dataset import Batches, batches
-from turnpack.batching.packs import plan_packs
 from turnpack.batching.prefixes import tree_size
 from turnpack.cli.inputs import Prepared, Rows
 from turnpack.corpus.corpus import Corpus, selection_of
@@ -21,7 +21,7 @@ from turnpack.errors import DataError, explain
 from turnpack.options import Overlong
 from turnpack.progress import progress
 from turnpack.recipe.recipe import Recipe
-from turnpack.tokens.cut import cut, is_plain_text
+from turnpack.tokens.truncate import cut, is_plain_text
 from turnpack.values import Ints
 
 _BARS = 10

@@ -11,13 +11,13 @@ import numpy as np
 from turnpack.blocks import Rendered
 from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.history import render_history
-from turnpack.chat.render import Renderings, render
+from turnpack.chat.renderings import Renderings, render
 from turnpack.chat.tokenize import tokenize
 from turnpack.errors import RowError, TemplateError, explain
 from turnpack.rollout.export import response_template
 from turnpack.rollout.learn import learn
 from turnpack.template.spelling import PROBE_TOOLS
-from turnpack.tokens.weights import mask
+from turnpack.tokens.mask import mask
 from turnpack.values import Example
 
 

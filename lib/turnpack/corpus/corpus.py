@@ -27,8 +27,8 @@ from turnpack.errors import DROPPED_BY_USER, DataError, require_count
 from turnpack.pipeline import elements_at
 from turnpack.progress import progress
 from turnpack.read.open_rows import is_instance
-from turnpack.tokens.cut import TOO_LONG
 from turnpack.tokens.description import vocabulary_digest
+from turnpack.tokens.truncate import TOO_LONG
 from turnpack.values import Example, ExampleArrays, Examples, Floats, Ints, MediaItem
 
 _log = logging.getLogger("turnpack")

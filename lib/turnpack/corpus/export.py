@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from turnpack.batching.bin_packing import plan_packs
 from turnpack.batching.draws import drawn_order
-from turnpack.batching.packs import plan_packs
 from turnpack.batching.prefixes import slots
 from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.errors import DataError, explain, require_count

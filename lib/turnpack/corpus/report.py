@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from turnpack.errors import Argument, Explanation, arguments_in
-from turnpack.tokens.cut import Overflow
+from turnpack.tokens.truncate import Overflow
 from turnpack.values import Ints
 
 FIRST_ROWS = 5

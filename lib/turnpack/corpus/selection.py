@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from turnpack.batching.packs import Packs
+from turnpack.batching.bin_packing import Packs
 from turnpack.batching.table import Phase, PlainExamples, PlanStore
 from turnpack.corpus.fingerprint import of_choice
 from turnpack.corpus.report import Report

@@ -17,8 +17,8 @@ from turnpack.formats.messages.parts import quoted_parts
 from turnpack.formats.messages.providers import STOP_KEYS, is_finished, stop_reason
 from turnpack.formats.messages.tools import normalize_tools, tool_name
 from turnpack.formats.messages.weights import ROW_WEIGHTS, scale_messages, scale_turns, settle_text_weight
+from turnpack.formats.ordinary import CHOSEN, COLUMNS, REJECTED, TURN_COLUMNS, column_name
 from turnpack.formats.record import AS_PREFERENCES, LISTS, UNFINISHED, Settled, is_message, set_aside
-from turnpack.formats.registry import CHOSEN, COLUMNS, REJECTED, TURN_COLUMNS, column_name
 from turnpack.formats.token_ids import TOKEN_COLUMNS, has_ids, holds_ids, on_tokens
 from turnpack.limits import check_depth, json_value, listed, parse_json, wrong_type
 from turnpack.media.sources import MEDIA_COLUMNS

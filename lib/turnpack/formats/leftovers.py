@@ -17,8 +17,8 @@ import numpy as np
 
 from turnpack.coerce import SCALARS, THOUSANDS, as_number, is_image, is_list, is_object, says_nothing, unquoted, word
 from turnpack.formats.messages.providers import STOP_KEYS, is_finished
+from turnpack.formats.ordinary import LABELS
 from turnpack.formats.record import LISTS, Settled
-from turnpack.formats.registry import LABELS
 from turnpack.formats.token_ids import IDS, holds_ids
 from turnpack.limits import brief
 from turnpack.media.sources import media_parts

@@ -23,8 +23,8 @@ from turnpack.formats.messages.parts import quoted_parts
 from turnpack.formats.messages.providers import PROVIDERS, SETTINGS, in_both_cases, is_item, stop_reason, type_of
 from turnpack.formats.messages.tools import without_built_in
 from turnpack.formats.messages.weights import Context
+from turnpack.formats.ordinary import fold_names
 from turnpack.formats.record import SKIP, Format, Rank, Record, Row, Turns
-from turnpack.formats.registry import fold_names
 from turnpack.limits import brief, json_value
 from turnpack.notes import Note
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from turnpack.coerce import SCALARS, as_text, decoded, is_blank, is_image
 from turnpack.errors import DataError, explain, require_choice
+from turnpack.formats.ordinary import COLUMNS, ORDINARY, TURN_COLUMNS, column_name
 from turnpack.formats.record import LISTS, ORIGINAL, Rank, Settled, set_aside, settled
-from turnpack.formats.registry import COLUMNS, ORDINARY, TURN_COLUMNS, column_name
 from turnpack.limits import MAX_DEPTH, MAX_IMAGE_PIXELS, listed, wrong_type
 from turnpack.options import Maker
 from turnpack.recurring import CANONICAL

@@ -14,8 +14,7 @@ from turnpack.errors import DataError, explain
 from turnpack.fields import Preference
 from turnpack.formats.messages.normalize import check_count, exchange_in, normalize_messages
 from turnpack.formats.messages.weights import Context, Scaled
-from turnpack.formats.record import LISTS, Branch, Format, Rank, Row, Turns, format_of
-from turnpack.formats.registry import (
+from turnpack.formats.ordinary import (
     CHOSEN,
     LABELS,
     ORDINARY,
@@ -26,6 +25,7 @@ from turnpack.formats.registry import (
     take_request,
     take_said,
 )
+from turnpack.formats.record import LISTS, Branch, Format, Rank, Row, Turns, format_of
 from turnpack.limits import brief, listed
 from turnpack.notes import Note
 

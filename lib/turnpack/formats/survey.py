@@ -19,8 +19,8 @@ from turnpack.errors import UNUSED_FIELD, DataError, explain, joined
 from turnpack.formats import leftovers
 from turnpack.formats.leftovers import METADATA, Beside, Kind, Trust, known_harmless, number_in, trust_in
 from turnpack.formats.messages.providers import is_finished, stop_reason
+from turnpack.formats.ordinary import COLUMNS, LABELS
 from turnpack.formats.record import COLUMN, ORIGINAL, Leftover, Settled
-from turnpack.formats.registry import COLUMNS, LABELS
 from turnpack.formats.token_ids import holds_ids
 from turnpack.limits import brief
 from turnpack.notes import Note

@@ -7,9 +7,9 @@ from typing import Any
 from turnpack.coerce import is_empty, is_list, is_object, unquoted, word
 from turnpack.errors import DataError, explain
 from turnpack.formats.logs import LOG, find_bodies
+from turnpack.formats.ordinary import CHOSEN, ORDINARY, QUESTIONS, has_no_turns
 from turnpack.formats.preferences import PREFERENCES
 from turnpack.formats.record import AS_PREFERENCES, LISTS, Format, Rank, Row, format_of, is_message
-from turnpack.formats.registry import CHOSEN, ORDINARY, QUESTIONS, has_no_turns
 from turnpack.formats.traces import TRACES
 from turnpack.limits import brief, listed
 

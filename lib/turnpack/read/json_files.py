@@ -17,7 +17,7 @@ import numpy as np
 import xxhash
 
 from turnpack.errors import DataError
-from turnpack.formats.registry import column_name
+from turnpack.formats.ordinary import column_name
 from turnpack.limits import DECODER, MAX_ROW_BYTES, brief, check_json_size, not_utf8, parse_json, too_deep, too_large
 from turnpack.read.row_blocks import (
     BLOCK_BYTES,

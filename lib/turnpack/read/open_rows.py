@@ -8,7 +8,7 @@ from typing import Any
 
 from turnpack.errors import DROPPED_BY_USER, DataError, explain
 from turnpack.formats.makers import copied, with_defaults
-from turnpack.formats.registry import COLUMNS
+from turnpack.formats.ordinary import COLUMNS
 from turnpack.options import Maker
 from turnpack.read import hub
 from turnpack.read.files import UTF_8, File, Settings, encoding_name, file_blocks

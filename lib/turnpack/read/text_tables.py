@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from turnpack.errors import DataError
-from turnpack.formats.registry import column_name
+from turnpack.formats.ordinary import column_name
 from turnpack.limits import MAX_ROW_BYTES, MAX_VALUES, brief, too_large, too_many_values
 from turnpack.read.row_blocks import BLOCK_ROWS, Block, Objects, in_blocks, object_blocks, undecoded
 from turnpack.values import Origin

@@ -15,7 +15,7 @@ import xxhash
 from turnpack.chat.format import ChatFormat
 from turnpack.corpus.corpus import Corpus, selection_of
 from turnpack.corpus.mix import mix
-from turnpack.corpus.preparation.folder import lacks_media
+from turnpack.corpus.preparation.reuse import lacks_media
 from turnpack.corpus.split import Splits, kept_together, split
 from turnpack.corpus.storage.manifest import Manifest, manifest_if_any
 from turnpack.corpus.storage.remote import folder_at

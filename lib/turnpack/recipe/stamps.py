@@ -18,7 +18,7 @@ import tokenizers
 import xxhash
 
 from turnpack.chat.format import ChatFormat
-from turnpack.corpus.preparation.folder import RULES
+from turnpack.corpus.preparation.reuse import RULES
 from turnpack.decontamination.step import readers_of
 from turnpack.options import ReadOptions
 from turnpack.read.open_rows import open_rows

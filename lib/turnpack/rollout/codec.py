@@ -14,7 +14,7 @@ from typing import Any
 from turnpack.blocks import Messages
 from turnpack.chat.format import ChatFormat, internals_of, with_internals
 from turnpack.chat.loading import UnpickledOnUse
-from turnpack.chat.render import text_of
+from turnpack.chat.renderings import text_of
 from turnpack.template.marks import Escaped, escape, strings
 from turnpack.tokens.description import Description
 from turnpack.tokens.reference import TextBatch

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from turnpack.blocks import Messages
 from turnpack.chat.format import internals_of, with_internals
-from turnpack.chat.render import render
+from turnpack.chat.renderings import render
 from turnpack.errors import RUNAWAY, TemplateError
 from turnpack.rollout.codec import Codec, Tools, conversation
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from turnpack.blocks import Messages
-from turnpack.chat.render import render
+from turnpack.chat.renderings import render
 from turnpack.errors import TemplateError
 from turnpack.formats.record import RESULT
 from turnpack.rollout.codec import Codec, Tools, conversation, unguarded

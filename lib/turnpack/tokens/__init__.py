@@ -4,5 +4,5 @@ A `TextBatch` comes in, and a `TokenBatch` goes out. `Encoder` is the one way in
 the `tokenizers` library (`reference.py`). A faster backend does the texts for which it is known to give the same ids,
 and is compared with the reference when it loads and on a sample of the data. There are three, in `backends.py`.
 
-`weights.py` and `cut.py` have the stages `Mask` and `Truncate`. This package knows nothing of chats or templates.
+`mask.py` and `truncate.py` have the stages `Mask` and `Truncate`. This package knows nothing of chats or templates.
 """

@@ -14,7 +14,7 @@ from tests.support.images import drawing, processor
 from tests.support.masks import exchanges, trained
 from tests.support.tokenizers import stock
 from turnpack import ChatFormat, Corpus, DataError, batches, prepare
-from turnpack.corpus.preparation import folder
+from turnpack.corpus.preparation import reuse
 from turnpack.stores import file_signatures
 
 CHAT = stock("smollm2")
@@ -143,7 +143,7 @@ def test_a_replaced_image_is_refused_until_the_data_is_prepared_again(out, tmp_p
 def test_nothing_that_was_made_under_earlier_rules_is_reused(out, tmp_path, monkeypatch):
     (data := tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[0]))
     with monkeypatch.context() as earlier:
-        earlier.setattr(folder, "RULES", 1)
+        earlier.setattr(reuse, "RULES", 1)
         first, shards = contents(prepare(data, CHAT, out=out)), set(out.glob("*.arrow"))
     assert contents(Corpus.open(out)) == first
     assert contents(prepare(data, CHAT, out=out)) == first

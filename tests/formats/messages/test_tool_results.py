@@ -6,7 +6,7 @@ import pytest
 from tests.formats.samples import A, U, call, calling, messages_of, notes_of, result, sharegpt, stock, tool
 from tests.support.masks import text_of
 from turnpack import ChatFormat, Normalize, encode, prepare
-from turnpack.formats.normalize import renormalize
+from turnpack.formats.normalizer import renormalize
 
 TOOLS = [tool(name) for name in "abc"]
 PLAIN = calling(*map(call, "abc"))

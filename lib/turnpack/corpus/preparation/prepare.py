@@ -6,7 +6,7 @@ from typing import Any
 
 from turnpack.chat.format import internals_of
 from turnpack.corpus.corpus import Corpus, finished_corpus
-from turnpack.corpus.preparation.folder import prepare_folder, upgrade_advice
+from turnpack.corpus.preparation.reuse import prepare_folder, upgrade_advice
 from turnpack.corpus.preparation.shard_maker import ShardMaker
 from turnpack.corpus.preparation.workers import Workers, as_workers, forking, is_plain_python, shards_of
 from turnpack.corpus.report import bounded, combined

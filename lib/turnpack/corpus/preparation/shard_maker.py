@@ -12,8 +12,8 @@ import numpy as np
 
 from turnpack.blocks import Label
 from turnpack.chat.format import ChatFormat, internals_of, require_format
+from turnpack.chat.render import Render
 from turnpack.chat.tokenize import Tokenize, reference_only
-from turnpack.chat.trainable import Render
 from turnpack.chat.transforms import stages_of
 from turnpack.corpus.fingerprint import of_prepared
 from turnpack.corpus.preparation.row_keys import row_keys
@@ -23,9 +23,9 @@ from turnpack.decontamination.step import Decontaminate
 from turnpack.errors import DROPPED_BY_USER, DataError, OnError, RowError
 from turnpack.formats.columns import extra_names
 from turnpack.formats.makers import Reshape
-from turnpack.formats.normalize import Normalized
+from turnpack.formats.normalize import Item, Normalize, Rows
+from turnpack.formats.normalizer import Normalized
 from turnpack.formats.record import COLUMN, Leftover, leftover
-from turnpack.formats.stages import Item, Normalize, Rows
 from turnpack.formats.survey import Survey, shown
 from turnpack.ledger import Draws, Ledger
 from turnpack.notes import Note, ignored_names
@@ -34,8 +34,8 @@ from turnpack.pipeline import Stage, linked, run
 from turnpack.read.merged_rows import FAILED, UNMATCHED
 from turnpack.read.row_blocks import Block, as_row
 from turnpack.signatures import keywords
-from turnpack.tokens.cut import TOO_LONG, Overflow, Truncate, refuse_large_loss
-from turnpack.tokens.weights import Mask, Masked
+from turnpack.tokens.mask import Mask, Masked
+from turnpack.tokens.truncate import TOO_LONG, Overflow, Truncate, refuse_large_loss
 from turnpack.values import Origin
 
 _Result = TypeVar("_Result")

@@ -14,7 +14,7 @@ from turnpack.fields import cut_extras
 from turnpack.ledger import Ledger
 from turnpack.options import Overlong
 from turnpack.pipeline import Transform, require_input
-from turnpack.tokens.weights import GivesExamples, Masked, masked_from
+from turnpack.tokens.mask import GivesExamples, Masked, masked_from
 from turnpack.values import Example, Floats, examples_in
 
 TOO_LONG = "too long"
