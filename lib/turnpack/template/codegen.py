@@ -6,7 +6,7 @@ sandbox, so a template can reach nothing more than it can under transformers. Th
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jinja2
@@ -194,7 +194,8 @@ class InliningSandbox(Sandbox):
         tree.set_environment(self)
         template = self.from_string(tree)
         render, blocks = template.root_render_func, template.blocks
-        return lambda variables: render(RenderContext(self, variables, blocks))
+        run = functools.partial(_freeing_macros, render) if tree.find(nodes.Macro) else render
+        return lambda variables: run(RenderContext(self, variables, blocks))
 
     def call(
         self, context: Any, function: Any, /, *args: Any, _loop_vars: Any = None, _block_vars: Any = None, **kwargs: Any
@@ -214,6 +215,16 @@ class InliningSandbox(Sandbox):
 
     def method(self, context: "RenderContext", owner: Any, name: str) -> Callable[..., Any]:
         return functools.partial(self.call, context, self.getattr(owner, name))
+
+
+def _freeing_macros(render: Callable[[Context], Iterable[str]], context: Context) -> Iterator[str]:
+    """A macro and its render's variables refer to each other, so only the collector would free them, and slowly."""
+    try:
+        yield from render(context)
+    finally:
+        for value in context.vars.values():
+            if type(value) is Macro:
+                vars(value).clear()
 
 
 class RenderContext(Context):
