@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ from turnpack.tokens.truncate import TOO_LONG, Overflow, Truncate, refuse_large_
 from turnpack.values import Origin
 
 _Result = TypeVar("_Result")
+_PIECE = 128  # rows that are parsed at once. They are still in the processor's cache when they are normalised
 _OBJECTS = 100_000  # more than a block holds at once
 
 
@@ -181,15 +183,14 @@ class _Read(Stage):
     on_error: OnError
 
     def run(self, block: Block, ledger: Ledger) -> Rows:
-        records = block.rows()
-        if self.reshape == Reshape() and {dict}.issuperset(map(type, records)):
-            return enumerate(records)
-        return self._reshaped(records, not block.records.are_shared, ledger)
-
-    def _reshaped(self, records: Iterable[Any], disposable: bool, ledger: Ledger) -> Rows:
-        for index, record in enumerate(records):
+        pieces = (range(len(block))[start : start + _PIECE] for start in range(0, len(block), _PIECE))
+        is_as_written = self.reshape == Reshape()
+        for index, record in enumerate(itertools.chain.from_iterable(map(block.rows, pieces))):
+            if is_as_written and type(record) is dict:
+                yield index, record
+                continue
             try:
-                row = self.reshape(as_row(record), disposable=disposable)
+                row = self.reshape(as_row(record), disposable=not block.records.are_shared)
             except RowError as error:
                 if error.reason in (DROPPED_BY_USER, UNMATCHED, FAILED):
                     ledger.drop(error, index)
