@@ -8,8 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The manual's code and the scripts in examples/, run as a reader would run them.
 DOCS := tests/examples tests/test_docs.py tests/test_tutorial.py tests/test_wheel.py
-# DDP, FSDP and the trainers on two ranks, and Ray on two nodes. Their processes spend much time waiting for each other.
-DISTRIBUTED := tests/adapters/hf/test_two_ranks.py tests/adapters/test_ray.py
+# Tests that train transformers' models, on one rank and on two, and Ray on two nodes.
+TRAINERS := tests/adapters/hf/for_model tests/adapters/hf/with_packing tests/adapters/hf/test_two_ranks.py tests/adapters/test_ray.py
 
 # Tests that run again on each set of versions in .ci/versions/, and then those for one set alone.
 SHORT := \
@@ -40,7 +40,7 @@ QUICK := \
 	tests/batching/test_trees.py \
 	tests/recipe tests/cli/test_messages.py tests/cli/test_step.py
 
-.PHONY: demo lint types test test-code test-quick test-docs test-distributed test-older test-video test-tunix sweep bench
+.PHONY: demo lint types test test-code test-quick test-docs test-trainers test-older test-video test-tunix sweep bench
 .PRECIOUS: $(DEV)/versions/%/ready
 
 demo: $(DEMO)/ready
@@ -64,13 +64,13 @@ types: $(DEV)/ready
 	$(DEV)/bin/mypy
 
 test-code: $(DEV)/ready
-	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore ,$(DOCS) $(DISTRIBUTED))
+	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore ,$(DOCS) $(TRAINERS))
 
 test-docs: $(DEV)/ready
 	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(DOCS)
 
-test-distributed: $(DEV)/ready
-	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(DISTRIBUTED)
+test-trainers: $(DEV)/ready
+	$(DEV)/bin/pytest -q -n 2 --dist loadfile $(TRAINERS)
 
 test-video: $(DEV)/versions/video/ready
 	$(WITH_TORCHVISION) $(DEV)/bin/pytest -q -n 2 --dist loadfile -k video tests/media tests/adapters/hf/test_clips.py
