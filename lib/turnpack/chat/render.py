@@ -76,17 +76,12 @@ class Render(Stage, Transform):
     def run(self, block: Iterable[Item], ledger: Ledger) -> Texts | None:
         items = _paired(list(block), self, ledger)
         renderings = Renderings(self.chat, [item.read.conversation for item in items])
-        routine, made, has_bare = self._routine(renderings), _Made([], [], []), False
-        for number, (row, read, reading) in enumerate(items):
-            if number not in routine or read.preference or reading.extras:
-                if sides := _sides(items, number):
-                    self._add_row(renderings, number, sides, made, ledger)
-            elif (is_bare := not (read.notes or other_columns(read.conversation))) and has_bare:
-                made.labels.append(_new_label((row, {}, None)))  # the first such row has told the ledger all
-                made.chosen.append(number)
-            else:
-                self._add_routine(number, items[number], made, ledger)
-                has_bare = has_bare or is_bare
+        routine, made = self._routine(renderings), _Made([], [], [])
+        for number, item in enumerate(items):
+            if number in routine and not (item.read.preference or item.reading.extras):
+                self._add_routine(number, item, made, ledger)
+            elif sides := _sides(items, number):
+                self._add_row(renderings, number, sides, made, ledger)
         return Texts(renderings.runs(made.chosen), Trail(made.labels, made.faults)) if made.chosen else None
 
     def before(self, later: Sequence[Stage]) -> Self:

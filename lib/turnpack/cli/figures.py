@@ -83,7 +83,10 @@ def _sizes(corpus: Corpus, shares: bool) -> Ints:
     if places is None:
         return corpus.lengths
     borders = [*np.flatnonzero(places == 0).tolist(), len(corpus)]
-    sizes = [_slots(corpus, list(range(*group)), shares) for group in itertools.pairwise(borders)]
+    if shares:
+        sizes: Any = [_slots(corpus, list(range(*group)), shares) for group in itertools.pairwise(borders)]
+    else:
+        sizes = np.add.reduceat(corpus.lengths, borders[:-1], dtype=np.int64)
     return np.repeat(sizes, np.diff(borders))
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,11 +61,6 @@ def checksum(
     if preference is not None:
         value = xxhash.xxh3_64_intdigest(b"%d %d %d" % preference, value)
     return value
-
-
-def plain_checksums(tokens: Iterable[Any], weights: Iterable[Any]) -> Iterator[int]:
-    """`checksum` for each of many examples that have nothing else."""
-    return map(xxhash.xxh3_64_intdigest, weights, map(xxhash.xxh3_64_intdigest, tokens))
 
 
 def source_key(source: MediaSource) -> bytes:

@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from turnpack.batching.table import media_key, merged_fields
-from turnpack.corpus.fingerprint import checksum, plain_checksums
+from turnpack.corpus.fingerprint import checksum
 from turnpack.fields import Extras, Fields, Preference, fields_of
 from turnpack.values import Example, ExampleArrays, Ints, Media, MediaArrays, MediaItem, Origin
 
@@ -264,11 +264,6 @@ def make_shard(parts: Sequence[FlatExamples], load_media: LoadMedia | None) -> S
         extras = [{name: own[name].astype(fields.extras[name].dtype, copy=False) for name in own} for own in extras]
     slices = list(itertools.starmap(slice, itertools.pairwise(offsets.tolist())))
     views = (map(memoryview(array).__getitem__, slices) for array in (tokens, weights))
-    has_media = any(metadata.media)
-    if is_plain and not has_media:
-        checksums = plain_checksums(*views)
-    else:
-        checksums = map(checksum, *views, metadata.media, extras, preferences)
     shard = Shard(
         tokens,
         weights,
@@ -279,9 +274,9 @@ def make_shard(parts: Sequence[FlatExamples], load_media: LoadMedia | None) -> S
         weight_sums=np.add.reduceat(weights, offsets[:-1], dtype=np.float64),
         row_keys=joined("row_keys", np.uint64),
         prompt_keys=None if any(part.prompt_keys is None for part in parts) else joined("prompt_keys", np.uint64),
-        checksums=np.fromiter(checksums, np.uint64, len(slices)),
+        checksums=np.fromiter(map(checksum, *views, metadata.media, extras, preferences), np.uint64, len(slices)),
         metadata=metadata,
-        has_media=has_media,
+        has_media=any(metadata.media),
         fields=fields,
         extras={name: _joined([own[name] for own in extras], extra.dtype) for name, extra in fields.extras.items()},
         load_media=load_media,

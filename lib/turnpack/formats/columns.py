@@ -1,7 +1,6 @@
 """Columns that stand beside a row's turns: a system prompt, tools, variables, weights, and the user's `extras=`."""
 
 import contextlib
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from turnpack.fields import Extras, as_numbers, is_reserved
 from turnpack.formats.messages.normalize import ROLES, mark_unfinished, normalize_messages
 from turnpack.formats.messages.parts import quoted_parts
 from turnpack.formats.messages.providers import STOP_KEYS, is_finished, stop_reason
-from turnpack.formats.messages.tools import normalize_tools, tool_name
+from turnpack.formats.messages.tools import normalize_tools, own_tools, tool_name
 from turnpack.formats.messages.weights import ROW_WEIGHTS, scale_messages, scale_turns, settle_text_weight
 from turnpack.formats.ordinary import CHOSEN, COLUMNS, REJECTED, TURN_COLUMNS, column_name
 from turnpack.formats.record import AS_PREFERENCES, LISTS, UNFINISHED, Settled, is_message, set_aside
@@ -97,7 +96,7 @@ def settle_tools(cells: dict[str, Any], first: Mapping[str, Any], notes: list[No
         tools = tools + further if tools else functions
     if tools and first["role"] == "system" and "<tools>" in (text := word(first["content"])):
         are_written = all(name and name in text for name in map(tool_name, tools))
-        cells |= {Settled("original_tools"): copy.deepcopy(tools)} if are_written else {"tools": tools}
+        cells |= {Settled("original_tools"): own_tools(tools)} if are_written else {"tools": tools}
     elif tools or (is_list(given) and is_empty(given)):  # unlike null, an empty list can choose a template
         cells["tools"] = tools
 

@@ -1,7 +1,6 @@
 """The stages before the template: `Normalize`, and the user's own steps. Their block is an iterator of `Item`s."""
 
 import functools
-import marshal
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -13,6 +12,7 @@ from turnpack.fields import Preference
 from turnpack.formats.columns import extra_names, without_extras
 from turnpack.formats.makers import Watched, copied, watched_copy
 from turnpack.formats.media import allow_paths, has_allowed_path
+from turnpack.formats.messages.tools import own_tools
 from turnpack.formats.normalizer import Normalized, Normalizer, other_columns, plain_normalizer, renormalize
 from turnpack.formats.preferences import NOTHING_TO_COMPARE
 from turnpack.formats.record import settled
@@ -74,7 +74,7 @@ class GivesConversations(Stage):
                 if type(message["content"]) is not str:
                     allow_paths([message])
             if "tools" in conversation and "messages" in conversation:  # rows share their lists of tools
-                conversation = {**conversation, "tools": marshal.loads(marshal.dumps(conversation["tools"]))}
+                conversation = {**conversation, "tools": own_tools(conversation["tools"])}
             if (origin := ledger.origin(row)) is not None:
                 conversation = {**conversation, ORIGIN: origin}
             if read.preference or reading.extras:

@@ -188,8 +188,7 @@ def _paths(root: Any, row: Record) -> Iterator[list[Any]]:
         visited += 1 + len(replies)
         stack += [(reply, depth + 1) for reply in reversed(replies)]
         if not replies and (is_new or (is_first and not stack)):
-            shared = [{key: said[key] for key in said if key not in WEIGHTS} for said in path[:trained]]
-            yield [*(said | {"weight": 0.0} for said in shared), *path[trained:]]
+            yield [*map(_untrained, path[:trained]), *path[trained:]]
             trained, is_new, is_first, written = len(path), False, False, written + len(path)
         if visited > 2 * MAX_MESSAGES or written > MAX_VALUES:
             found = f"The tree has over {MAX_MESSAGES:,} messages, or paths too long. Split it."
@@ -199,6 +198,10 @@ def _paths(root: Any, row: Record) -> Iterator[list[Any]]:
 def _is_removed(reply: object) -> bool:
     fields = as_fields(reply, "A reply")
     return as_number(fields.get("deleted")) == 1 or as_number(fields.get("review_result")) == 0
+
+
+def _untrained(message: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in message.items() if key not in WEIGHTS} | {"weight": 0.0}
 
 
 EXCHANGES = (

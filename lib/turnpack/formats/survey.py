@@ -55,7 +55,9 @@ _RENAMINGS = {
     Kind.MEDIA: ("If they are images", "images"),
     Kind.TOOLS: ("To offer them", "tools"),
     Kind.NUMBERS: ("If it holds a weight for each message", "weight"),
-    Kind.NUMBER: ("If it is a weight, by which rows with 0 or false are not trained", "weight"),
+    **dict.fromkeys(
+        [Kind.NUMBER, Kind.FLAG], ("If it is a weight, by which rows with 0 or false are not trained", "weight")
+    ),
 }
 
 
@@ -358,7 +360,7 @@ def _advice(kind: Kind, name: str, beside: Beside) -> str:
             return explain("To train the row's ids and not its text, give {columns}.", columns={ids[0]: ids[0]})
         case Kind.VERDICT:
             return explain("To keep each answer with its label, as KTO does, give {preferences}.", preferences=True)
-    when, ours = _RENAMINGS.get(Kind.NUMBER if kind is Kind.FLAG else kind, ("", ""))
+    when, ours = _RENAMINGS.get(kind, ("", ""))
     return when and explain("{}, give {columns}.", when, columns={ours: column})
 
 

@@ -1,5 +1,6 @@
 """The definitions of tools, from any of their spellings to OpenAI's. xLAM's parameters become JSON Schema."""
 
+import marshal
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -32,7 +33,7 @@ _MAX_TYPE = 200  # characters, which also bounds how deep a type nests
 def normalize_tools(given: Any, what: str, notes: list[Note]) -> list[_Tool]:
     """Tool definitions as written, with OpenAI's wrapper around those that lack it.
 
-    Lists of tools recur, so each is read once, and rows share the result. User code must be given a copy.
+    Lists of tools recur, so each is read once, and rows share the result. User code gets `own_tools` of it.
     """
     try:
         tools, found = _known_tools(given)
@@ -40,6 +41,11 @@ def normalize_tools(given: Any, what: str, notes: list[Note]) -> list[_Tool]:
         return _read_tools(given, what, notes)
     notes += found
     return tools
+
+
+def own_tools(tools: list[_Tool]) -> list[_Tool]:
+    """A copy that may be changed."""
+    return marshal.loads(marshal.dumps(tools))
 
 
 @Recurring
